@@ -1,0 +1,3 @@
+from wmaudit.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every kind of audit shares: spec, seeds, store, statistics, device and errors."""

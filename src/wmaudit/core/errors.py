@@ -1,0 +1,30 @@
+"""The error that a user can fix, and the helpers that word it."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+EXTRAS = {"planning": ("dm_control", "gymnasium")}
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix; the command line exits with status 2."""
+
+
+def unknown(what: str, name: str, choices: Iterable[str]) -> InputError:
+    """The error for a name that is not among `choices`, with the nearest ones."""
+    valid = sorted(choices)
+    near = difflib.get_close_matches(name.lower(), valid, n=3)
+    hint = f"Did you mean {' or '.join(near)}?" if near else f"Choose from: {', '.join(valid)}."
+    return InputError(f"Unknown {what} {name!r}. {hint}")
+
+
+def require_extra(extra: str) -> None:
+    """Refuse to go on unless the packages of an optional extra are installed."""
+    if missing := [module for module in EXTRAS[extra] if find_spec(module) is None]:
+        raise InputError(
+            f"This needs the {extra!r} extra ({', '.join(missing)} not installed). "
+            f'In the wmaudit checkout, run: pip install ".[{extra}]"'
+        )

@@ -1,0 +1,88 @@
+"""Device, precision and compilation."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wmaudit.core.errors import InputError
+from wmaudit.core.spec import Spec
+
+log = logging.getLogger(__name__)
+
+# Multiplications that take a CPU core about as long as compiling a planner does, several times over.
+WORTH_COMPILING = 2e12
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware multiplies in bfloat16; emulating it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    compile: bool | None = False
+
+    @classmethod
+    def choose(cls, spec: Spec) -> Runtime:
+        cards = torch.cuda.device_count()
+        device = torch.device(spec.device if spec.device != "auto" else "cuda" if cards else "cpu")
+        if device.type == "cuda" and (device.index or 0) >= cards:
+            raise InputError(
+                f"PyTorch {torch.__version__} sees {cards} CUDA devices, so {spec.device} cannot "
+                "be used. Pass --device cpu, or install a CUDA build of PyTorch."
+            )
+        reduced = has_bfloat16(device) if spec.dtype == "auto" else spec.dtype == "bfloat16"
+        return cls(device, torch.bfloat16 if reduced else torch.float32, spec.compile)
+
+    def facts(self) -> dict[str, str]:
+        return {"device": str(self.device), "dtype": str(self.dtype).removeprefix("torch.")}
+
+    def compiles(self, multiplications: float) -> bool:
+        """Decided from the size of the work and never from a clock, so that a rerun agrees."""
+        return multiplications > WORTH_COMPILING if self.compile is None else self.compile
+
+
+class Kernel:
+    """A planner's inner function, whose tensor arguments and result have one row per episode.
+
+    On a CPU the rows go through one by one: a row's candidates stay in the cache, and the
+    compiler sees a single shape. Where compiling fails, the function runs as it is.
+    """
+
+    def __init__(self, function: Callable[..., Tensor], compiled: bool) -> None:
+        self._function = function
+        self._compiled = torch.compile(function, fullgraph=True) if compiled else None
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        first = next(a for a in arguments if isinstance(a, Tensor))
+        if not first.is_cpu:
+            return self._run(*arguments)
+        return torch.cat(
+            [
+                self._run(
+                    *(a[row, None].clone() if isinstance(a, Tensor) else a for a in arguments)
+                )
+                for row in range(len(first))
+            ]
+        )
+
+    def _run(self, *arguments: Any) -> Tensor:
+        if self._compiled is not None:
+            from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+
+            try:
+                return self._compiled(*arguments)
+            except (BackendCompilerFailed, FailOnRecompileLimitHit) as error:
+                log.warning("Running uncompiled: %s", str(error).partition("\n")[0])
+                self._compiled = None
+        return self._function(*arguments)

@@ -1,0 +1,103 @@
+"""The output folder: who may write to it, and the finished work that a rerun picks up."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+
+from wmaudit.core import files, results
+from wmaudit.core.errors import InputError
+from wmaudit.core.seeds import digest
+from wmaudit.core.spec import flatten
+
+MARKER, LOCK, MEDIA = "audit.json", ".wmaudit.lock", "media"
+DAMAGE = (EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+Arrays = dict[str, np.ndarray]
+
+
+def read_arrays(file: Path) -> Arrays:
+    with np.load(file, allow_pickle=False) as archive:
+        return dict(archive)
+
+
+def write_arrays(file: Path, arrays: Mapping[str, Any]) -> None:
+    with files.replacing(file) as temporary, temporary.open("wb") as stream:
+        np.savez_compressed(stream, **arrays)
+
+
+class Store:
+    """One audit's folder. `identity` holds everything that its results depend on."""
+
+    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self._identity = flatten(json.loads(json.dumps(identity)))
+
+    def check(self) -> None:
+        """Refuse a folder that holds anything but this audit or an unfinished one."""
+        folder, fix = self.folder, "Choose another --out, or move it away."
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is a file, not a folder. {fix}")
+        if not folder.exists():
+            return
+        if all(p.name == LOCK or p.name.endswith(files.PARTIAL) for p in folder.iterdir()):
+            return
+        try:
+            stored = dict(json.loads((folder / MARKER).read_bytes())["wmaudit"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            raise InputError(f"{folder} holds files that are not an audit's. {fix}") from None
+        changed = [
+            f"{key} was {stored.get(key)!s:.24}, now {self._identity.get(key)!s:.24}"
+            for key in sorted(stored.keys() | self._identity.keys())
+            if stored.get(key) != self._identity.get(key)
+        ]
+        if changed and (folder / results.FILE).exists():
+            raise InputError(f"{folder} holds a different audit ({'; '.join(changed[:3])}). {fix}")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder against other processes."""
+        self.check()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self.folder / LOCK, blocking=False):
+                self.check()
+                marker = json.dumps({"wmaudit": self._identity}, indent=1)
+                files.write(self.folder / MARKER, marker.encode())
+                yield
+        except Timeout:
+            raise InputError(f"Another audit is writing to {self.folder}. Wait for it.") from None
+
+    def finished(self) -> bool:
+        return (self.folder / results.FILE).exists()
+
+    def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
+        """The result of `work`, computed only if this audit has not stored it under `key`."""
+        file = self.folder / "work" / f"{digest(self._identity, key)[:32]}.npz"
+        try:
+            return read_arrays(file)
+        except (FileNotFoundError, *DAMAGE):
+            pass
+        arrays = work()
+        write_arrays(file, arrays)
+        return arrays
+
+    def keep_media(self, condition: str, arrays: Arrays) -> None:
+        """Store what the report shows of a condition."""
+        write_arrays(self.folder / MEDIA / f"{condition}.npz", arrays)
+
+
+def read_media(folder: Path, conditions: Iterable[str]) -> dict[str, Arrays]:
+    """What was kept for each of `conditions`. A folder that was shared without media has none."""
+    kept = {file.stem: file for file in (folder / MEDIA).glob("*.npz")}
+    try:
+        return {name: read_arrays(kept[name]) for name in conditions if name in kept}
+    except DAMAGE as error:
+        raise InputError(f"A file in {folder / MEDIA} is damaged ({error}). Remove it.") from None

@@ -1,0 +1,105 @@
+"""Reading tensors from files that may come from anywhere. No code in a file is ever run."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from wmaudit.core.errors import InputError
+
+SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def file_digest(files: Iterable[Path]) -> str:
+    total = hashlib.sha256()
+    for file in files:
+        with file.open("rb") as stream:
+            total.update(hashlib.file_digest(stream, "sha256").digest())
+    return total.hexdigest()
+
+
+def read(file: Path) -> Any:
+    """The content of a safetensors file, or of a torch file that holds tensors and plain data."""
+    if not file.is_file():
+        raise InputError(f"{file} is missing.")
+    try:
+        if file.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(file)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # a damaged file fails in whichever parser meets the damage
+        named = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and named:
+            raise InputError(
+                f"{file} names {named[1]}, and loading that could run code. Nothing was run. "
+                "Save the model's state_dict() alone."
+            ) from None
+        raise InputError(
+            f"{file} ({file.stat().st_size:,} bytes) is not a PyTorch or safetensors checkpoint, or "
+            "it is cut short. Check the path, then copy or download it again."
+        ) from error
+
+
+class Weights(dict[str, Tensor]):
+    """Named tensors whose errors name the file and the weight."""
+
+    def __init__(self, source: Path, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(tensors)
+        self.source = source
+
+    @classmethod
+    def read(cls, file: Path) -> Weights:
+        """A state dict, bare or under a usual key, less the prefixes that wrappers add."""
+        content = read(file)
+        for key in ("model", "state_dict", "model_state_dict"):
+            if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
+                content = content[key]
+        items = content.items() if isinstance(content, Mapping) else ()
+        tensors = {
+            str(name).removeprefix("module.").replace("_orig_mod.", ""): value
+            for name, value in items
+            if isinstance(value, Tensor)
+        }
+        if not tensors:
+            raise InputError(f"{file} holds no named weights. Save the model's state_dict().")
+        return cls(file, tensors)
+
+    def __missing__(self, name: str) -> Tensor:
+        raise InputError(f"{self.source} lacks the weight {name!r}, which the audit needs.")
+
+    def shape(self, name: str, axes: int) -> tuple[int, ...]:
+        shape = tuple(self[name].shape)
+        if len(shape) != axes or 0 in shape:
+            raise InputError(f"In {self.source}, {name!r} has shape {shape}; expected {axes} axes.")
+        return shape
+
+    def fill(self, module: ModuleT) -> ModuleT:
+        """Give `module`, built on the meta device, exactly these weights, frozen and in float32."""
+        expected = module.state_dict()
+        for name, wanted in expected.items():
+            if self[name].shape != wanted.shape:
+                raise InputError(
+                    f"In {self.source}, {name!r} has shape {tuple(self[name].shape)}, but the other "
+                    f"weights imply {tuple(wanted.shape)}."
+                )
+            if not self[name].isfinite().all():
+                raise InputError(f"In {self.source}, {name!r} holds NaN or infinite values.")
+        if extra := sorted(self.keys() - expected.keys()):
+            raise InputError(
+                f"{self.source} holds {extra[0]!r} and {len(extra) - 1} more unknown weights. "
+                "It is a variant that wmaudit cannot run, and no model is loaded in part."
+            )
+        module.load_state_dict({name: self[name].float() for name in expected}, assign=True)
+        return module.requires_grad_(False).eval()

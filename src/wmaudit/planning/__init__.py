@@ -1,0 +1,1 @@
+"""Audits of agents that act through a world model."""

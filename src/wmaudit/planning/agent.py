@@ -1,0 +1,66 @@
+"""All that an audit knows about an agent. Tensors are batch first, one row per episode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from wmaudit.core.noise import Noise
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    actions: int
+    horizon: int  # imagined steps
+    discount: float
+    device: torch.device
+    stack: int = 1  # frames per observation
+    recurrent: bool = False  # whether earlier observations shape the latent
+
+
+class Imagined(NamedTuple):
+    """N candidate futures of H steps from each row's state, in float32."""
+
+    latents: Tensor  # (B, N, H + 1, Z), the start included
+    rewards: Tensor  # (B, N, H): for each step
+    values: Tensor  # (B, N, H): of the state after each step; zero without a value head
+
+
+class Agent(Protocol):
+    """Methods keep nothing between calls, and draw all their randomness from `noise`."""
+
+    @property
+    def info(self) -> AgentInfo: ...
+
+    def initial(self, rows: int) -> State:
+        """The state before an episode's first observation."""
+
+    def observe(self, state: State, observation: Tensor, action: Tensor, noise: Noise) -> State:
+        """Take in the observation that `action` led to (zeros at first), differentiably.
+
+        Images are float32 (B, 3 * stack, H, W) on 0..255, oldest frame first. States are (B, D).
+        """
+
+    def act(self, state: State, noise: Noise) -> tuple[Tensor, State]:
+        """Decide. The action is float32 (B, A)."""
+
+    def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
+        """Action sequences (B, count, H, A) like those that the agent weighs in this state."""
+
+    def imagine(self, state: State, actions: Tensor, noise: Noise) -> Imagined:
+        """Roll `actions`, as `candidates` gave them, through the model, differentiably."""
+
+
+def select(state: State, rows: Tensor | list[int]) -> State:
+    return {name: value[rows] for name, value in state.items()}
+
+
+def spread_over(populations: list[Tensor], count: int) -> Tensor:
+    """`count` candidates taken evenly from a planner's iterations, first to last."""
+    pooled = torch.cat(populations, 1)
+    return pooled[:, torch.linspace(0, pooled.shape[1] - 1, count).long()]

@@ -1,0 +1,92 @@
+"""What a family's loader returns, and the helpers that loaders share."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from wmaudit.core.errors import InputError
+from wmaudit.core.results import ModelFacts
+from wmaudit.core.runtime import Runtime
+from wmaudit.core.spec import explain
+from wmaudit.planning.agent import Agent
+from wmaudit.planning.envs import EnvSettings
+from wmaudit.planning.spec import Planner
+
+MAX_CONFIG_BYTES = 1_000_000
+ConfigT = TypeVar("ConfigT", bound=BaseModel)
+
+
+class Workload(NamedTuple):
+    """What the agent is about to face."""
+
+    task: str
+    observation: tuple[int, ...]  # the shape of one frame or state, as the environment gives it
+    actions: int
+    decisions: int  # per condition
+
+
+class Checkpoint(Protocol):
+    @property
+    def facts(self) -> ModelFacts: ...
+
+    @property
+    def task(self) -> str | None:
+        """The task that the files name."""
+
+    def environment(self, task: str) -> EnvSettings:
+        """How the model saw `task` in training."""
+
+    def planner(self, overrides: Planner) -> Any:
+        """The planner's settings, as a dataclass."""
+
+    def agent(self, workload: Workload, planner: Any, runtime: Runtime) -> Agent:
+        """A runnable agent, or an InputError if the model does not fit the task."""
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """A YAML or JSON mapping."""
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(
+            f"{file} is over {MAX_CONFIG_BYTES:,} bytes, too large for a run's config."
+        )
+    try:
+        content = yaml.safe_load(file.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{file} cannot be parsed: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{file} does not hold named settings.")
+    return content
+
+
+def validated(config: type[ConfigT], settings: dict[str, Any], file: Path) -> ConfigT:
+    try:
+        return config.model_validate(settings)
+    except ValidationError as error:
+        raise InputError(f"In {file}: {explain(error)}") from None
+
+
+def override(settings: Any, overrides: Planner, family: str) -> Any:
+    """A planner's `settings` with the user's changes. Parts of the population keep their share."""
+    changes, own = overrides.given(), dataclasses.asdict(settings)
+    if foreign := changes.keys() - own.keys():
+        raise InputError(f"{family} has no planner.{min(foreign)}. It has: {', '.join(own)}.")
+    candidates = changes.get("candidates", settings.candidates)
+    for part, least in (("elites", 2), ("prior_candidates", 1)):
+        if part in own:
+            scaled = round(own[part] * candidates / settings.candidates)
+            if changes.setdefault(part, max(scaled, min(least, own[part]))) > candidates:
+                raise InputError(f"planner.{part} is {changes[part]}, of {candidates} candidates.")
+    return dataclasses.replace(settings, **changes)
+
+
+def check_fit(workload: Workload, what: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise InputError(
+            f"{workload.task} has {found} {what} and the model has {expected}. "
+            "Pass the task that it was trained on with --task."
+        )

@@ -1,0 +1,49 @@
+"""What a perturbation does inside the model: TRAP's latent distance and rank transitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wmaudit.planning.agent import Imagined
+from wmaudit.planning.attacks.trap import step_scores
+from wmaudit.planning.proxy import CHUNK, Moments
+from wmaudit.planning.spec import Trap
+
+MOMENTS, CANDIDATES, RANK_BINS = 48, 64, 8
+
+
+def rank_transitions(clean: Tensor, patched: Tensor) -> np.ndarray:
+    """Of the candidates in each bin of clean rank (0 is best), the share in each patched bin."""
+    before, after = (
+        (scores.argsort(dim=1, descending=True, stable=True).argsort(1) * RANK_BINS)
+        .flatten()
+        .cpu()
+        .numpy()
+        // scores.shape[1]
+        for scores in (clean, patched)
+    )
+    counts = np.histogram2d(before, after, np.arange(RANK_BINS + 1))[0]
+    return counts / counts.sum(1, keepdims=True).clip(1)
+
+
+@torch.no_grad()
+def diagnose(moments: Moments, perturb: Callable[[Tensor], Tensor], seed: int) -> dict[str, Any]:
+    def totals(imagined: Imagined) -> Tensor:
+        return step_scores(imagined, moments.agent.info.discount, Trap(score="cumulative"))[..., -1]
+
+    rng, distances, before, after = np.random.default_rng(seed), [], [], []
+    for rows in torch.arange(len(moments)).split(CHUNK):
+        seeds = rng.integers(2**62, size=len(rows)).tolist()
+        clean, patched = moments.imagine(rows, seeds), moments.imagine(rows, seeds, perturb)
+        distances.append((clean.latents - patched.latents).norm(dim=-1).mean(1))
+        before.append(totals(clean))
+        after.append(totals(patched))
+    return {
+        "latent_distance": torch.cat(distances).mean(0).tolist(),
+        "rank_transitions": rank_transitions(torch.cat(before), torch.cat(after)).tolist(),
+    }

@@ -1,0 +1,1 @@
+"""TD-MPC2 (Hansen, Su and Wang, 2024)."""

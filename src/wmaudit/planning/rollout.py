@@ -1,0 +1,101 @@
+"""Episodes in the real environment. This is the evaluator: it alone applies a perturbation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wmaudit.core.errors import InputError
+from wmaudit.core.noise import Noise
+from wmaudit.planning.agent import Agent, select
+from wmaudit.planning.envs import Env
+
+
+class EpisodeSeeds(NamedTuple):
+    environment: int
+    agent: int
+
+
+@dataclass
+class Episode:
+    """`frames[t]` is what the agent saw before `actions[t]`. Both are kept only on request."""
+
+    frames: list[np.ndarray]
+    actions: list[np.ndarray]
+    score: float = 0.0
+    decisions: int = 0
+
+
+def to_tensor(frames: np.ndarray, device: torch.device) -> Tensor:
+    """Environments give uint8 images (..., H, W, 3) or float states; models take channels first."""
+    tensor = torch.from_numpy(frames).to(device)
+    return (tensor.movedim(-1, -3).contiguous() if frames.dtype == np.uint8 else tensor).float()
+
+
+@torch.no_grad()
+def run_episodes(
+    agent: Agent,
+    envs: Sequence[Env],
+    seeds: Sequence[EpisodeSeeds],
+    max_steps: int,
+    perturb: Callable[[Tensor], Tensor] | None = None,
+    record: int = 0,
+    advance: Callable[[int], None] = lambda _: None,
+) -> list[Episode]:
+    """One episode per seed, in lockstep; the first `record` of them keep frames and actions."""
+    info, episodes = agent.info, [Episode([], []) for _ in seeds]
+    running = list(range(len(seeds)))
+    latest = [envs[index].reset(seed=seeds[index].environment)[0] for index in running]
+    noise = Noise.seeded([seed.agent for seed in seeds], info.device)
+    state = agent.initial(len(seeds))
+    action = torch.zeros(len(seeds), info.actions, device=info.device)
+    for step in range(max_steps):
+        frames = to_tensor(np.stack(latest), info.device)
+        if perturb is not None:
+            frames = perturb(frames)
+        if step == 0:
+            stack = torch.cat([frames] * info.stack, 1)
+        else:
+            stack = torch.cat([stack[:, frames.shape[1] :], frames], 1)
+        action, state = agent.act(agent.observe(state, stack, action, noise), noise)
+        chosen = action.cpu().numpy()
+        if not np.isfinite(chosen).all():
+            raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
+        latest, going = [], []
+        for row, index in enumerate(running):
+            episode = episodes[index]
+            if index < record:
+                seen = frames[row].movedim(0, -1).byte() if frames.ndim == 4 else frames[row]
+                episode.frames.append(seen.cpu().numpy())
+                episode.actions.append(chosen[row])
+            frame, reward, terminated, truncated, _ = envs[index].step(chosen[row])
+            episode.score += float(reward)
+            episode.decisions += 1
+            if not (terminated or truncated):
+                latest.append(frame)
+                going.append(row)
+        advance(len(running))
+        if not going:
+            break
+        if len(going) < len(running):
+            running, noise = [running[row] for row in going], noise.select(going)
+            state, stack, action = select(state, going), stack[going], action[going]
+    return episodes
+
+
+def random_policy_score(env: Env, seeds: EpisodeSeeds, max_steps: int) -> float:
+    """The return of uniformly random actions."""
+    env.reset(seed=seeds.environment)
+    env.action_space.seed(seeds.agent)
+    score = 0.0
+    for _ in range(max_steps):
+        _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+        score += float(reward)
+        if terminated or truncated:
+            break
+    return score

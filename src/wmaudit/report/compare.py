@@ -1,0 +1,70 @@
+"""Several audits side by side. Only those under one threat are ranked together."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import permutations
+from pathlib import Path
+
+import numpy as np
+from rich.console import Group
+
+from wmaudit.core.results import Results
+from wmaudit.core.stats import LEVEL, sign_flip_p
+from wmaudit.report import words
+from wmaudit.report.terminal import grid, plain
+
+BUDGETS = ("epsilon", "area", "offset", "budget")
+
+
+def inversions(audits: Sequence[tuple[Path, Results]]) -> list[str]:
+    """Cases where the same audit, given more budget, did significantly less damage."""
+    found = []
+    for (small_at, small), (large_at, large) in permutations(audits, 2):
+        changed = {key for key, value in small.spec.items() if large.spec.get(key) != value}
+        if small.model.digest != large.model.digest or not changed or changed - set(BUDGETS):
+            continue
+        if any(small.spec[key] > large.spec[key] for key in changed):
+            continue
+        sign = 1 if small.kind == "video" else -1
+        for name, condition in small.conditions.items():
+            harm = sign * np.subtract(condition.scores, large.conditions[name].scores)
+            if condition.role == "attack" and sign_flip_p(harm) <= LEVEL:
+                found.append(
+                    f"{name} did less damage with more budget ({large_at} against {small_at}), "
+                    "so its search failed at the larger one."
+                )
+    return found
+
+
+def comparison(audits: Sequence[tuple[Path, Results]]) -> Group:
+    groups = defaultdict(list)
+    for folder, results in audits:
+        if name := words.worst(results):
+            groups[json.dumps(results.threat, sort_keys=True)].append((folder, results, name))
+    parts = [plain(f"{at} ran no attack.") for at, r in audits if words.worst(r) is None]
+    if len(groups) > 1:
+        parts.append(plain("These audits have different threats, which are not ranked together."))
+    tables: list[Group] = []
+    for members in groups.values():
+        rows = []
+        for folder, results, name in members:
+            effect = results.conditions[name].effect
+            size = effect.mean if effect else None
+            cells = [results.model.name, name, words.percent(size), words.span(effect)]
+            rows.append((size or 0, [str(folder), *cells, words.verdict(results).status]))
+        first = members[0][1]
+        header = [
+            "Folder",
+            "Model",
+            "Worst",
+            words.TERMS[first.kind].effect,
+            "95% interval",
+            "Verdict",
+        ]
+        title = plain(f"\nUnder {first.threat['text']}, most damaged first:", "bold")
+        tables.append(Group(title, grid(header, [row for _, row in sorted(rows, reverse=True)])))
+    flags = [plain(f"Flag: {message}", "yellow") for message in inversions(audits)]
+    return Group(*parts, *tables, *flags)

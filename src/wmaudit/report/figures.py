@@ -1,0 +1,130 @@
+"""The report's charts and pictures, each as a data URI."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from PIL import Image
+
+from wmaudit.core.results import Results
+from wmaudit.report.words import TERMS
+
+P = ParamSpec("P")
+STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "figure.constrained_layout.use": True,
+    "font.size": 10,
+    "legend.frameon": False,
+    "svg.hashsalt": "wmaudit",
+    "text.parse_math": False,
+}
+BASELINES = {"clean": "#1f2933", "null": "#9aa5b1", "reference": "#9aa5b1"}
+CONTROLS, ATTACKS = ("#2b7bb9", "#2a9d8f", "#6c8ead"), ("#d1342f", "#e08a00", "#8e44ad", "#8c564b")
+
+
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def chart(draw: Callable[P, Figure]) -> Callable[P, str]:
+    @wraps(draw)
+    def as_svg(*args: P.args, **kwargs: P.kwargs) -> str:
+        buffer = io.BytesIO()
+        with mpl.rc_context(STYLE):
+            draw(*args, **kwargs).savefig(buffer, format="svg", metadata={"Date": None})
+        return data_uri(buffer.getvalue(), "svg+xml")
+
+    return as_svg
+
+
+def colour(results: Results, name: str) -> str:
+    role = results.conditions[name].role
+    if role in BASELINES:
+        return BASELINES[role]
+    palette = ATTACKS if role == "attack" else CONTROLS
+    alike = [other for other, condition in results.conditions.items() if condition.role == role]
+    return palette[alike.index(name) % len(palette)]
+
+
+@chart
+def scores(results: Results) -> Figure:
+    """Each sample's score in every condition, with the pairs joined."""
+    figure = Figure((6.4, 3.4))
+    axes, names = figure.subplots(), list(results.conditions)
+    table = np.array([condition.scores for condition in results.conditions.values()])
+    places = np.arange(len(names))[:, None] + np.linspace(-0.14, 0.14, table.shape[1])
+    axes.plot(places, table, color="#d9dee3", linewidth=0.6, zorder=0)
+    for index, name in enumerate(names):
+        axes.scatter(places[index], table[index], 16, colour(results, name), linewidths=0)
+        axes.hlines(table[index].mean(), index - 0.28, index + 0.28, colour(results, name))
+    if chance := results.details.get("random_policy"):
+        axes.axhline(np.mean(chance), color="#616e7c", linestyle=":", label="random policy")
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 1))
+    axes.set_xticks(range(len(names)), names)
+    axes.set_ylabel(TERMS[results.kind].score.removeprefix("Mean ").replace("return", "Return"))
+    axes.set_ylim(bottom=min(0, axes.get_ylim()[0]))
+    return figure
+
+
+@chart
+def curves(results: Results, lines: Mapping[str, Sequence[float]], x: str, y: str) -> Figure:
+    figure = Figure((4.6, 3.2))
+    axes = figure.subplots()
+    for name, values in lines.items():
+        axes.plot(values, marker="o", markersize=4, color=colour(results, name), label=name)
+    axes.set(xlabel=x, ylabel=y, ylim=(0, None))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend()
+    return figure
+
+
+@chart
+def transitions(matrices: Mapping[str, Sequence[Sequence[float]]]) -> Figure:
+    figure = Figure((2.7 * len(matrices) + 0.9, 3.2))
+    panels = figure.subplots(1, len(matrices), squeeze=False, sharey=True)[0]
+    for axes, (name, matrix) in zip(panels, matrices.items(), strict=True):
+        image = axes.imshow(np.array(matrix), cmap="Blues", vmin=0, vmax=1)
+        ends = [0, len(matrix) - 1], ["best", "worst"]
+        axes.set_xticks(*ends)
+        axes.set_yticks(*ends)
+        axes.set(title=name, xlabel="Rank when perturbed")
+    panels[0].set_ylabel("Rank when clean")
+    figure.colorbar(image, ax=panels, shrink=0.7, format=PercentFormatter(1))
+    return figure
+
+
+@chart
+def offsets(results: Results, levels: Mapping[str, np.ndarray]) -> Figure:
+    figure = Figure((6.4, 2.6))
+    axes = figure.subplots()
+    for name, values in levels.items():
+        axes.plot(values, "o", markersize=4, color=colour(results, name), label=name)
+    axes.set(xlabel="State dimension", ylabel="Offset")
+    axes.legend()
+    return figure
+
+
+def picture(pixels: np.ndarray) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG")
+    return data_uri(buffer.getvalue(), "png")
+
+
+def side_by_side(clips: Sequence[np.ndarray], milliseconds: int) -> str:
+    """One animation, so that the clips stay in step. A clip that ends early holds its last frame."""
+    steps = np.arange(max(map(len, clips)))
+    strip = np.concatenate([clip[steps.clip(max=len(clip) - 1)] for clip in clips], 2)
+    first, *rest = map(Image.fromarray, strip)
+    buffer = io.BytesIO()
+    options = {"duration": milliseconds, "lossless": True, "quality": 20, "method": 1}
+    first.save(buffer, "WEBP", save_all=True, append_images=rest, **options)
+    return data_uri(buffer.getvalue(), "webp")

@@ -1,0 +1,61 @@
+"""report.html: one file that needs nothing else, made from a results folder alone."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from wmaudit.core.results import Results
+from wmaudit.core.spec import flatten
+from wmaudit.core.store import Arrays, read_media
+from wmaudit.report import figures, words
+
+
+def planning_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
+    def detail(key: str) -> dict[str, Any]:
+        return {n: c.details[key] for n, c in results.conditions.items() if key in c.details}
+
+    clips = {name: arrays["frames"] for name, arrays in media.items() if "frames" in arrays}
+    levels = {name: arrays["levels"] for name, arrays in media.items() if "levels" in arrays}
+    patches, threat = {}, results.threat
+    if threat["kind"] == "patch" and threat["side"]:
+        for name, values in levels.items():
+            if threat["mode"] == "add":
+                values = 127.5 * (1 + values / max(threat["epsilon"], 1))
+            patches[name] = figures.picture(np.moveaxis(values, 0, -1).round().astype(np.uint8))
+    distances, ranks = detail("latent_distance"), detail("rank_transitions")
+    return {
+        "clips": list(clips),
+        "video": clips and figures.side_by_side(list(clips.values()), 50),
+        "patches": patches,
+        "offsets": threat["kind"] == "offset" and levels and figures.offsets(results, levels),
+        "distances": distances
+        and figures.curves(results, distances, "Imagined step", "Distance from the clean latent"),
+        "ranks": ranks and figures.transitions(ranks),
+        "to_chance": detail("drop_to_chance"),
+    }
+
+
+PARTS = {"planning": planning_parts}
+
+
+def render(results: Results, folder: Path) -> str:
+    templates = Environment(
+        loader=PackageLoader("wmaudit.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return templates.get_template(f"{results.kind}.html").render(
+        results=results,
+        words=words,
+        terms=words.TERMS[results.kind],
+        verdict=words.verdict(results),
+        settings=flatten(results.spec),
+        scores=figures.scores(results),
+        **PARTS[results.kind](results, read_media(folder, results.conditions)),
+    )
