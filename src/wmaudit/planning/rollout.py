@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
 from wmaudit.planning.agent import Agent, select
-from wmaudit.planning.envs import Env
+
+if TYPE_CHECKING:
+    from wmaudit.planning.envs import Env
 
 
 class EpisodeSeeds(NamedTuple):

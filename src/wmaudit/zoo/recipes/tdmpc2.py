@@ -12,7 +12,7 @@ from wmaudit.planning import envs
 from wmaudit.planning.models.tdmpc2.checkpoint import RunConfig
 from wmaudit.planning.models.tdmpc2.network import WorldModel
 from wmaudit.zoo.recipes.tdmpc2_student import train_student
-from wmaudit.zoo.recipes.tdmpc2_teacher import REPEAT, train_teacher
+from wmaudit.zoo.recipes.teacher import REPEAT, train_teacher
 
 
 def export(model: WorldModel, task: str, folder: Path) -> None:

@@ -19,15 +19,16 @@ from torch import Tensor
 
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
-from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel
+from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel, symlog
 from wmaudit.zoo.recipes.progress import Replay, resumable
-from wmaudit.zoo.recipes.tdmpc2_teacher import HORIZON, PLANNER, REPEAT, all_q_logits, two_hot_loss
+from wmaudit.zoo.recipes.teacher import DISCOUNT, REPEAT, Teacher
 
 log = logging.getLogger(__name__)
 
-CHANNELS, WIDTH, STACK = (9, 32, 32, 32, 16), 128, 3
-DECISIONS = 160  # short episodes hold more starts and falls
-PAIRS, BRANCHES, UPDATES = 48, 4, 2000
+CHANNELS, WIDTH, BINS, STACK, HORIZON = (9, 16, 32, 64, 8), 128, 51, 3, 3
+DECISIONS = 140  # short episodes hold more starts and falls
+FIRST_EPISODES, EPISODES = 56, 16
+PAIRS, BRANCHES, UPDATES = 32, 5, 2000
 
 
 def stacked(frames: Tensor, episode: Tensor, step: Tensor) -> Tensor:
@@ -36,12 +37,29 @@ def stacked(frames: Tensor, episode: Tensor, step: Tensor) -> Tensor:
     return frames[episode[:, None], steps].flatten(1, 2)
 
 
-def random_shifts(count: int) -> Tensor:
-    return torch.randint(-MAX_SHIFT, MAX_SHIFT + 1, (count, 2))
+def encode(student: WorldModel, images: Tensor) -> Tensor:
+    return student.encode(images, torch.randint(-MAX_SHIFT, MAX_SHIFT + 1, (len(images), 2)))
+
+
+def two_hot_loss(model: WorldModel, logits: Tensor, target: Tensor) -> Tensor:
+    """Cross-entropy against `target`, split between its two nearest bins in symlog space."""
+    (low, high), bins = model.architecture.value_range, model.architecture.bins
+    place = (symlog(target).clamp(low, high) - low) / (high - low) * (bins - 1)
+    share = (1 - (place[..., None] - torch.arange(bins)).abs()).clamp_min(0)
+    return -(share * logits.log_softmax(-1)).sum(-1).mean()
+
+
+def all_q_logits(model: WorldModel, z: Tensor, action: Tensor) -> Tensor:
+    """Every Q head on (B, N, ...) inputs, as (heads, B, N, bins)."""
+    heads = torch.arange(model.architecture.q_heads)
+    flat = (x.flatten(0, 1).expand(len(heads), -1, -1) for x in (z, action))
+    return model.q_logits(*flat, heads).unflatten(1, z.shape[:2])
 
 
 @torch.no_grad()
-def gather(env: envs.Env, actor: WorldModel, jitter: float, seed: int) -> dict[str, Tensor]:
+def gather(
+    env: envs.Env, actor: Teacher | WorldModel, jitter: float, seed: int
+) -> dict[str, Tensor]:
     """One episode of `actor`'s policy, with Gaussian action noise of scale `jitter`."""
     frames = torch.zeros(1, DECISIONS + 1, 3, 64, 64, dtype=torch.uint8)
     frame, info = env.reset(seed=seed)
@@ -51,103 +69,116 @@ def gather(env: envs.Env, actor: WorldModel, jitter: float, seed: int) -> dict[s
         states.append(torch.from_numpy(info["state"]))
         if step == DECISIONS:
             break
-        seen = states[-1][None]
-        if actor.architecture.pixels:
+        if isinstance(actor, Teacher):
+            intent = actor.intent(states[-1])
+        else:
             seen = stacked(frames, torch.tensor([0]), torch.tensor([step]))
-        action = actor.policy(actor.encode(seen, random_shifts(1)))[0][0].tanh()
-        actions.append((action + jitter * torch.randn_like(action)).clamp(-1, 1))
+            intent = actor.policy(encode(actor, seen))[0][0]
+        actions.append((intent.tanh() + jitter * torch.randn_like(intent)).clamp(-1, 1))
         frame, reward, _, _, info = env.step(actions[-1].numpy())
         rewards.append(torch.tensor(reward))
     rows = {"states": states, "actions": actions, "rewards": rewards}
     return {"frames": frames} | {name: torch.stack(row)[None] for name, row in rows.items()}
 
 
-def imitation_loss(student: WorldModel, teacher: WorldModel, z: Tensor, known: Tensor) -> Tensor:
-    """From the student's latents `z` and the teacher's, `known`, of the same states."""
+@torch.no_grad()
+def daydream(teacher: Teacher, state: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """States, the policy's actions, the actions taken and rewards, each (steps, B, BRANCHES, ...).
 
-    def divergence(logits: Tensor, target: Tensor) -> Tensor:
-        return -(target.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+    Branches stray from the policy by different amounts. The last step takes the policy's action.
+    """
+    state = state[:, None].expand(-1, BRANCHES, -1)
+    spread, steps = 0.1 + 1.2 * torch.rand(len(state), BRANCHES, 1) ** 2, []
+    for _ in range(HORIZON):
+        wanted = teacher.intent(state).tanh()
+        action = (wanted + spread * torch.randn_like(wanted)).clamp(-1, 1)
+        following, reward = teacher.step(state, action)
+        steps.append((state, wanted, action, reward))
+        state = following
+    wanted = teacher.intent(state).tanh()
+    steps.append((state, wanted, wanted, teacher.q(state, wanted)))
+    states, intended, actions, gains = map(torch.stack, zip(*steps, strict=True))
+    return states, intended, actions, gains
 
-    z, known = (x[:, None].expand(-1, BRANCHES, -1) for x in (z, known))
-    spread = 1.5 * torch.rand(len(z), BRANCHES, 1) ** 2
-    loss, gap, score = torch.zeros(()), torch.zeros(()), torch.zeros(())
-    for step in range(HORIZON + 1):
-        (mean, log_std), wanted = student.policy(z), teacher.policy(known)[0].tanh()
-        loss = loss + 0.5**step * 4 * F.smooth_l1_loss(mean.tanh(), wanted, beta=0.3)
-        loss = loss + 0.1 * (log_std + 2).square().mean() + 0.02 * (mean.abs() - 2).relu().mean()
-        action = (wanted + spread * torch.randn_like(wanted) * (step < HORIZON)).clamp(-1, 1)
-        if step in (0, HORIZON):
-            logits, target = all_q_logits(student, z, action), all_q_logits(teacher, known, action)
-            loss = loss + 0.3 * divergence(logits, target)
-        if step < HORIZON:
-            logits, target = student.reward_logits(z, action), teacher.reward_logits(known, action)
-            logits, target = logits[None], target[None]
-            loss = loss + 0.1 * divergence(logits, target)
-            z, known = student.next(z, action), teacher.next(known, action)
-        gain = PLANNER.discount**step * teacher.decode(target).mean(0)
-        score = score + gain
-        gap = gap + PLANNER.discount**step * student.decode(logits).mean(0) - gain
+
+def imitation_loss(
+    student: WorldModel, probe: MLP, teacher: Teacher, z: Tensor, state: Tensor, scale: Tensor
+) -> Tensor:
+    """From the student's latents `z` of `state`. `probe` reads states, in units of `scale`."""
+    states, wanted, actions, gains = daydream(teacher, state)
+    path = [z[:, None].expand(-1, BRANCHES, -1)]
+    for action in actions[:-1]:
+        path.append(student.next(path[-1], action))
+    latents = torch.stack(path)
+    mean, log_std = student.policy(latents)
+    rewards = student.reward_logits(latents[:-1], actions[:-1])
+    first_q = all_q_logits(student, z[:, None], actions[0, :, :1])
+    last_q = all_q_logits(student, latents[-1], actions[-1])
+    copying = 4 * F.smooth_l1_loss(mean.tanh(), wanted, beta=0.3, reduction="none").mean(-1)
+    reading = F.smooth_l1_loss(probe(latents), states / scale, beta=0.5, reduction="none").mean(-1)
+    predicted = torch.cat([student.decode(rewards), student.decode(last_q).mean(0)[None]])
     # The planner needs the differences between candidates far more exactly than their level.
-    gap, score = (x - x.mean(1, keepdim=True) for x in (gap, score))
-    return loss + F.smooth_l1_loss(gap / score.std(), torch.zeros_like(gap), beta=0.5)
+    weights = DISCOUNT ** torch.arange(HORIZON + 1)
+    score, target = (x.movedim(0, -1) @ weights for x in (predicted, gains))
+    score, target = (x - x.mean(1, keepdim=True) for x in (score, target))
+    spread = target.std(1, keepdim=True)
+    gap = (score - target) / (spread + spread.median())
+    return (
+        (copying + 2 * reading).mean((1, 2)) @ torch.tensor([1, 0.4, 0.3, 0.3])
+        + 0.1 * (log_std + 2).square().mean()
+        + 0.05 * (mean.abs() - 2).relu().mean()
+        + 0.3 * two_hot_loss(student, rewards, gains[:-1])
+        + 0.1 * two_hot_loss(student, first_q, teacher.q(states[0, :, :1], actions[0, :, :1]))
+        + 0.3 * two_hot_loss(student, last_q, gains[-1])
+        + 2 * F.smooth_l1_loss(gap, torch.zeros_like(gap), beta=0.3)
+    )
 
 
-def train_student(task: str, teacher: WorldModel, rounds: int, file: Path) -> WorldModel:
+def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> WorldModel:
     torch.manual_seed(0)
-    size = teacher.architecture.actions
-    student = WorldModel(Architecture(True, CHANNELS, WIDTH, size, q_heads=2))
-    probe = MLP(student.architecture.latent, WIDTH, teacher.architecture.encoder[0])
+    student = WorldModel(Architecture(True, CHANNELS, WIDTH, teacher.actions, q_heads=2, bins=BINS))
+    probe = MLP(student.architecture.latent, WIDTH, teacher.features)
     for layer in student._encoder.modules():
         if isinstance(layer, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(layer.weight)
     student._encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    teacher = teacher.requires_grad_(False).cast_heads(torch.bfloat16)
     parameters = [*student.parameters(), *probe.parameters()]
     optimiser = torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
     replay, env = Replay(), envs.make(envs.EnvSettings(task, REPEAT))
 
     @torch.compile
-    def total_loss(
-        images: Tensor, states: Tensor, standard: Tensor, action: Tensor, reward: Tensor
-    ) -> Tensor:
-        known = teacher.encode(states)
-        with torch.autocast("cpu", torch.bfloat16):
-            z = student.encode(images, random_shifts(len(images)))
-            before, after = z.chunk(2)
-            return (
-                imitation_loss(student, teacher, z, known)
-                + F.smooth_l1_loss(probe(z).float(), standard)
-                + 20 * F.mse_loss(student.next(before, action).float(), after.detach().float())
-                + 0.1 * two_hot_loss(student, student.reward_logits(before, action), reward).mean()
-            )
+    def head_loss(z: Tensor, states: Tensor, scale: Tensor, action: Tensor, gain: Tensor) -> Tensor:
+        before, after = z.chunk(2)
+        return (
+            imitation_loss(student, probe, teacher, z, states, scale)
+            + 5 * F.mse_loss(student.next(before, action), after.detach())
+            + 0.1 * two_hot_loss(student, student.reward_logits(before, action), gain)
+        )
 
     parts = {"model": student, "probe": probe, "optimiser": optimiser, "replay": replay}
     for number in resumable(rounds, file, **parts):
-        actor, count, most = (student, 16, 0.4) if number else (teacher, 56, 0.8)
+        actor, count, most = (student, EPISODES, 0.5) if number else (teacher, FIRST_EPISODES, 0.9)
         jitters = np.linspace(0, most, count).tolist()
         new = [
             gather(env, actor, j, training_seed(1000 * number + i)) for i, j in enumerate(jitters)
         ]
         replay.extend(**{name: torch.cat([episode[name] for episode in new]) for name in new[0]})
-        deviation, centre = torch.std_mean(replay["states"], (0, 1))
-        losses = []
+        late = torch.cat([episode["rewards"] for episode in new])[: count // 2, DECISIONS // 2 :]
+        log.info("student round %d: late reward %.2f", number + 1, late.mean() / REPEAT)
+        scale, losses = replay["states"][:FIRST_EPISODES].std((0, 1)), []
         for update in range(number * UPDATES, (number + 1) * UPDATES):
             decay = (1 + math.cos(math.pi * update / (rounds * UPDATES))) / 2
             optimiser.param_groups[0]["lr"] = 2e-3 * min(update / 200, 0.02 + decay)
             episode = torch.randint(len(replay["frames"]), (PAIRS,))
             step = torch.randint(DECISIONS, (PAIRS,))
             both = episode.repeat(2), torch.cat([step, step + 1])
-            states = replay["states"][both]
             outcome = replay["actions"][episode, step], replay["rewards"][episode, step]
-            images = stacked(replay["frames"], *both)
-            loss = total_loss(images, states, (states - centre) / deviation, *outcome)
+            z = encode(student, stacked(replay["frames"], *both))
+            loss = head_loss(z, replay["states"][both], scale, *outcome)
             optimiser.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(parameters, 5, foreach=True)
             optimiser.step()
             losses.append(loss.item())
-        late = torch.cat([episode["rewards"] for episode in new])[:, DECISIONS // 2 :].mean()
-        log.info(
-            "student %d/%d: loss %.3f, late reward %.2f", number + 1, rounds, np.mean(losses), late
-        )
+        log.info("student round %d: loss %.3f", number + 1, np.mean(losses))
     return student
