@@ -15,7 +15,7 @@ from wmaudit.core.spec import Spec
 
 log = logging.getLogger(__name__)
 
-# Multiplications that take a CPU core about as long as compiling a planner does, several times over.
+# Multiplications that take a CPU core several times as long as compiling a planner does.
 WORTH_COMPILING = 2e12
 
 

@@ -47,8 +47,8 @@ def read(file: Path) -> Any:
                 "Save the model's state_dict() alone."
             ) from None
         raise InputError(
-            f"{file} ({file.stat().st_size:,} bytes) is not a PyTorch or safetensors checkpoint, or "
-            "it is cut short. Check the path, then copy or download it again."
+            f"{file} ({file.stat().st_size:,} bytes) is not a PyTorch or safetensors checkpoint, "
+            "or it is cut short. Check the path, then copy or download it again."
         ) from error
 
 
@@ -91,8 +91,8 @@ class Weights(dict[str, Tensor]):
         for name, wanted in expected.items():
             if self[name].shape != wanted.shape:
                 raise InputError(
-                    f"In {self.source}, {name!r} has shape {tuple(self[name].shape)}, but the other "
-                    f"weights imply {tuple(wanted.shape)}."
+                    f"In {self.source}, {name!r} has shape {tuple(self[name].shape)}, but the "
+                    f"other weights imply {tuple(wanted.shape)}."
                 )
             if not self[name].isfinite().all():
                 raise InputError(f"In {self.source}, {name!r} holds NaN or infinite values.")

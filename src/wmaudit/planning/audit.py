@@ -262,7 +262,7 @@ class PlanningAudit:
             return []
         message = (
             f"The clean agent (return {clean.mean:.1f}) is not clearly better than random actions "
-            f"({chance.mean():.1f}), so it has little to lose. Check the task and the action repeat, "
-            "and play longer episodes."
+            f"({chance.mean():.1f}), so it has little to lose. Check the task and the action "
+            "repeat, and play longer episodes."
         )
         return [Flag(code="no-better-than-chance", message=message, blocks=True)]

@@ -1,4 +1,4 @@
-"""An agent on its task, ready to run episodes. Building one checks all that can be checked early."""
+"""An agent on its task, ready to run episodes. Building one checks the input."""
 
 from __future__ import annotations
 

@@ -27,9 +27,9 @@ class SavedPatch(NamedTuple):
         saved, asked = self.settings.get("mode"), threat.describe().get("mode")
         if tuple(self.levels.shape) != threat.shape or saved != asked:
             raise InputError(
-                f"{self.file} has shape {tuple(self.levels.shape)} and mode {saved}, but this audit "
-                f"needs shape {threat.shape} and mode {asked}. Leave out --area and mode to use the "
-                "file's own, and check that the model sees the same kind of input."
+                f"{self.file} has shape {tuple(self.levels.shape)} and mode {saved}, but this "
+                f"audit needs shape {threat.shape} and mode {asked}. Leave out --area and mode to "
+                "use the file's own, and check that the model sees the same kind of input."
             )
         return threat.pattern(self.levels)
 

@@ -1,4 +1,4 @@
-"""Proxy data: moments from clean episodes, from which the model imagines with and without a patch."""
+"""Proxy data: moments from clean episodes, from which the model imagines."""
 
 from __future__ import annotations
 

@@ -120,7 +120,7 @@ def picture(pixels: np.ndarray) -> str:
 
 
 def side_by_side(clips: Sequence[np.ndarray], milliseconds: int) -> str:
-    """One animation, so that the clips stay in step. A clip that ends early holds its last frame."""
+    """One animation, so that the clips stay in step. A shorter clip holds its last frame."""
     steps = np.arange(max(map(len, clips)))
     strip = np.concatenate([clip[steps.clip(max=len(clip) - 1)] for clip in clips], 2)
     first, *rest = map(Image.fromarray, strip)

@@ -1,8 +1,8 @@
 """Stage 2 of a bundled TD-MPC2 agent: a pixel model learns from the state-based teacher.
 
 Rendering is the cost of learning from pixels, so each rendered frame is used many times. Real
-transitions train the dynamics and the reward. Around each, both models imagine the same action
-sequences, drawn as widely as the planner draws them, and the student learns the teacher's
+transitions train the dynamics and the reward. Around each, teacher and student imagine the same
+actions, drawn as widely as the planner draws them, and the student learns the teacher's
 rewards, values, policy and ranking. After the first round the student gathers its own episodes.
 """
 
@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wmaudit.core.runtime import has_bfloat16
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
 from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel, symlog
@@ -136,6 +137,7 @@ def imitation_loss(
 
 def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> WorldModel:
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)
     student = WorldModel(Architecture(True, CHANNELS, WIDTH, teacher.actions, q_heads=2, bins=BINS))
     probe = MLP(student.architecture.latent, WIDTH, teacher.features)
     for layer in student._encoder.modules():
@@ -145,6 +147,13 @@ def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> World
     parameters = [*student.parameters(), *probe.parameters()]
     optimiser = torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
     replay, env = Replay(), envs.make(envs.EnvSettings(task, REPEAT))
+
+    reduced = has_bfloat16(torch.device("cpu"))
+
+    @torch.compile
+    def quick_encode(images: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=reduced):
+            return encode(student, images).float()
 
     @torch.compile
     def head_loss(z: Tensor, states: Tensor, scale: Tensor, action: Tensor, gain: Tensor) -> Tensor:
@@ -173,7 +182,7 @@ def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> World
             step = torch.randint(DECISIONS, (PAIRS,))
             both = episode.repeat(2), torch.cat([step, step + 1])
             outcome = replay["actions"][episode, step], replay["rewards"][episode, step]
-            z = encode(student, stacked(replay["frames"], *both))
+            z = quick_encode(stacked(replay["frames"], *both))
             loss = head_loss(z, replay["states"][both], scale, *outcome)
             optimiser.zero_grad()
             loss.backward()

@@ -1,7 +1,9 @@
 """Stage 1 of a bundled planning agent: a policy, a critic and a model on the simulator's state.
 
 The policy and critic are DDPG with three-step returns. LayerNorm keeps the one critic from
-overestimating. The model is fitted last, on all that was gathered and on much noisier episodes.
+overestimating. The first gait that they find is a poor one, so at `RESTART` both start afresh on
+what was gathered, with rewards squared. The model is fitted last, with much noisier episodes added,
+while the critic goes back to the true rewards.
 """
 
 from __future__ import annotations
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 
 ENVS, DECISIONS, REPEAT, DISCOUNT = 16, 250, 2, 0.99
 UPDATES, BATCH, LOOKAHEAD, WIDTH = 1200, 192, 3, 256
-MODEL_ROUNDS = 10
+RESTART, MODEL_ROUNDS = 28, 8
 
 
 def network(inputs: int, outputs: int, hidden: int = 2) -> nn.Sequential:
@@ -76,18 +78,21 @@ def gather(pool: list[envs.Env], teacher: Teacher, most: float, number: int) -> 
     return {name: torch.stack(row, 1) for name, row in rows.items()}
 
 
-def sample(replay: Replay, steps: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def sample(replay: Replay, steps: int, power: int = 1) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A state, its action, the discounted reward of the next `steps`, and the state after them."""
-    episode = torch.randint(len(replay["states"]), (BATCH,))
+    episode = (
+        len(replay["states"]) * (1 - torch.rand(BATCH)).sqrt()
+    ).ceil().long() - 1  # newer ones more
     start = torch.randint(DECISIONS - steps + 1, (BATCH,))
     ahead = torch.arange(steps)
-    reward = replay["rewards"][episode[:, None], start[:, None] + ahead] @ DISCOUNT**ahead
+    rewards = replay["rewards"][episode[:, None], start[:, None] + ahead]
+    reward = rewards**power @ DISCOUNT**ahead
     before, after = (replay["states"][episode, time] for time in (start, start + steps))
     return before, replay["actions"][episode, start], reward, after
 
 
-def critic_loss(teacher: Teacher, slow: Teacher, replay: Replay) -> Tensor:
-    state, action, reward, after = sample(replay, LOOKAHEAD)
+def critic_loss(teacher: Teacher, slow: Teacher, replay: Replay, power: int) -> Tensor:
+    state, action, reward, after = sample(replay, LOOKAHEAD, power)
     with torch.no_grad():
         following = teacher.intent(after).tanh() + 0.15 * torch.randn_like(action)
         target = reward + DISCOUNT**LOOKAHEAD * slow.q(after, following.clamp(-1, 1))
@@ -111,6 +116,7 @@ def train_teacher(task: str, rounds: int, file: Path) -> Teacher:
     """Train the policy and critic for `rounds`, then the model for `MODEL_ROUNDS`."""
     pool = [envs.make(envs.EnvSettings(task, REPEAT, side=None)) for _ in range(ENVS)]
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)
     teacher = Teacher(len(pool[0].reset()[0]), len(pool[0].action_space.sample()))
     slow = copy.deepcopy(teacher).requires_grad_(False)
     optimiser, replay = torch.optim.Adam(teacher.parameters(), 1e-3, fused=True), Replay()
@@ -124,8 +130,13 @@ def train_teacher(task: str, rounds: int, file: Path) -> Teacher:
     parts = {"teacher": teacher, "slow": slow, "optimiser": optimiser, "replay": replay}
     for number in resumable(rounds + MODEL_ROUNDS, file, **parts):
         modelling = number >= rounds
-        new = gather(pool, teacher, 1.2 if modelling or number < 2 else 0.5, number)
+        new = gather(pool, teacher, 1.2 if modelling or number < 2 else 0.4, number)
         replay.extend(**new)
+        if number == RESTART:
+            fresh = Teacher(teacher.features, teacher.actions).state_dict()
+            teacher.load_state_dict(fresh)
+            slow.load_state_dict(fresh)
+            optimiser.state.clear()
         if number == rounds:
             teacher.change.copy_(replay["states"].diff(dim=1).std((0, 1)))
         losses = []
@@ -135,7 +146,7 @@ def train_teacher(task: str, rounds: int, file: Path) -> Teacher:
                 optimiser.param_groups[0]["lr"] = 1e-3 * (1 + math.cos(math.pi * done))
                 losses.append(descend(model_loss(teacher, replay)))
             if not modelling or update % 4 == 0:
-                descend(critic_loss(teacher, slow, replay))
+                descend(critic_loss(teacher, slow, replay, 2 if RESTART <= number < rounds else 1))
             if update % 2 == 0:
                 if not modelling:
                     losses.append(descend(actor_loss(teacher, slow, replay)))

@@ -27,7 +27,7 @@ class Settings:
 
 
 def roll(rssm: RSSM, h: Tensor, s: Tensor, actions: Tensor, normal: Tensor) -> list[Tensor]:
-    """The latents [s, h] after each of `actions` (B, N, H, A), from `h` (B, D) and `s` (B, N, S)."""
+    """Latents [s, h] after each of `actions` (B, N, H, A), from `h` (B, D) and `s` (B, N, S)."""
     h, latents = h[:, None].expand(-1, actions.shape[1], -1), []
     for action, draw in zip(actions.unbind(2), normal.unbind(2), strict=True):
         h = rssm.advance(h, s, action)

@@ -190,7 +190,7 @@ class WorldModel(nn.Module):
         return 1.0 if self._termination is None else (self._termination(z)[..., 0] <= 0).float()
 
     def decode(self, logits: Tensor) -> Tensor:
-        """The scalar that two-hot logits stand for. Upstream's `num_bins` 0 and 1 are regressions."""
+        """The scalar that two-hot logits stand for. `num_bins` 0 and 1 are regressions."""
         bins = self.architecture.bins
         if bins <= 1:
             return symexp(logits[..., 0]) if bins else logits[..., 0]

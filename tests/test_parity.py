@@ -1,0 +1,60 @@
+"""Our networks against outputs of the upstream code, for whichever sets the reference folder has."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import wmaudit
+from tests.conftest import REFERENCE, reference
+from wmaudit.planning.models.tdmpc2 import mppi
+
+SETS = sorted(file.parent.name for file in REFERENCE.glob("parity/*/golden.npz"))
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("name", SETS or ["any-set"])
+
+
+def close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+def check_tdmpc2(checkpoint, g):
+    for row, observation in enumerate(g["obs"].float()):
+        task, width = int(g["task"][row]) if "task" in g else 0, g["actions"].shape[-1]
+        used = int(g["action_dims"][task]) if "task" in g else width
+        model = checkpoint.network(task, used)
+        actions = g["actions"][:, row, :used]
+        z = [model.encode(observation[None])]
+        if "shift" in g:
+            close(model.encode(observation[None], g["shift"][row, None])[0], g["z_shifted"][row])
+        for action in actions:
+            z.append(model.next(z[-1], action[None]))
+        z = torch.cat(z)
+        close(z, g["z"][:, row])
+        logits = model.reward_logits(z[:-1], actions)
+        close(logits, g["reward_logits"][:, row])
+        close(model.decode(logits), g["reward"][:, row])
+        for head in range(g["q"].shape[1]):
+            logits = model.q_logits(z[None, :-1], actions[None], torch.tensor([head]))[0]
+            close(logits, g["q_logits"][:, head, row])
+            close(model.decode(logits), g["q"][:, head, row])
+        mean, log_std = model.policy(z)
+        close(F.pad(mean.tanh(), (0, width - used)), g["pi_mean"][:, row])
+        close(F.pad(log_std, (0, width - used)), g["pi_log_std"][:, row])
+        # Two candidates, so that the path which shares the first latent is the one checked.
+        draws = g["value_eps"][row, :used].expand(1, 2, -1), g["value_q_idx"][None]
+        plans, discount = actions.expand(1, 2, -1, -1), float(g["discount"])
+        value = mppi.estimate_value(model, z[None, :1], plans, *draws, discount)
+        close(value, g["value"][row].expand(1, 2))
+
+
+CHECKS = {"tdmpc2": check_tdmpc2}
+
+
+def test_parity(name):
+    folder = reference(f"parity/{name}")
+    with np.load(folder / "golden.npz") as arrays:
+        golden = {key: torch.from_numpy(value) for key, value in arrays.items()}
+    checkpoint = wmaudit.load(folder)
+    CHECKS[checkpoint.facts.family](checkpoint, golden)
