@@ -1,4 +1,4 @@
-"""Our networks against outputs of the upstream code, for whichever sets the reference folder has."""
+"""Our networks against upstream's outputs, for whichever sets the reference folder has."""
 
 import numpy as np
 import torch

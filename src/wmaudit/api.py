@@ -6,48 +6,61 @@ import re
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from wmaudit import zoo
 from wmaudit.core import files, hub, results
-from wmaudit.core.errors import InputError, unknown
+from wmaudit.core.errors import InputError, require_extra, unknown
 from wmaudit.core.progress import Progress
 from wmaudit.core.seeds import digest
 from wmaudit.core.store import Store
-from wmaudit.planning.checkpoint import Checkpoint
 from wmaudit.planning.models import readers
 from wmaudit.report import Report
 
+if TYPE_CHECKING:
+    from wmaudit.planning.audit import PlanningAudit
+    from wmaudit.planning.checkpoint import Checkpoint
+    from wmaudit.video.audit import VideoAudit
+    from wmaudit.video.checkpoint import VideoCheckpoint
 
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if name in zoo.names():
-        return zoo.weights(name)
-    if path.exists():
-        return path
-    if hub.is_hub_name(name):
-        return hub.download(name)
-    if path.suffix or len(path.parts) > 1:
+    Model = Checkpoint | VideoCheckpoint
+
+
+def _read(path: Path, control: str | None = None) -> Model:
+    if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
-    raise unknown("model", name, zoo.names())
+    if (path / "unet").is_dir():
+        require_extra("video")
+        from wmaudit.video.checkpoint import VideoCheckpoint
 
-
-def load(model: str | Path) -> Checkpoint:
-    """Read a bundled model by name, a checkpoint file or folder, or a Hugging Face id.
-
-    Raises `InputError` with the cause if it cannot be read. No code in a file is ever run.
-    """
-    path = _locate(model) if isinstance(model, str) else _locate(str(model.expanduser().absolute()))
+        return VideoCheckpoint(path, control)
     for read in readers().values():
         if checkpoint := read(path):
-            if str(model) in zoo.names():
-                checkpoint.facts.name = str(model)
             return checkpoint
     raise InputError(f"{path} is not a checkpoint of a known family ({', '.join(readers())}).")
 
 
+def load(model: str | Path) -> Model:
+    """Read a bundled model by name, a checkpoint file or folder, or a Hugging Face id.
+
+    Raises `InputError` with the cause if it cannot be read. No code in a file is ever run.
+    """
+    path = Path(model).expanduser()
+    if isinstance(model, Path):
+        return _read(path)
+    if model in zoo.names():
+        bundled = _read(zoo.weights(model), zoo.entry(model)["recipe"].get("control"))
+        bundled.facts.name = model
+        return bundled
+    if not path.exists() and hub.is_hub_name(model):
+        return _read(hub.download(model))
+    if path.exists() or path.suffix or len(path.parts) > 1:
+        return _read(path)
+    raise unknown("model", model, zoo.names())
+
+
 def audit(
-    model: Checkpoint | str | Path,
+    model: Model | str | Path,
     *,
     out: str | Path | None = None,
     quiet: bool = False,
@@ -62,14 +75,22 @@ def audit(
     return run(load(model) if isinstance(model, str | Path) else model, settings, out, quiet)
 
 
-def run(
-    checkpoint: Checkpoint, settings: Mapping[str, Any], out: str | Path | None, quiet: bool = False
-) -> Report:
+def _prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoAudit:
+    if model.kind == "video":
+        from wmaudit.video.audit import VideoAudit
+
+        return VideoAudit(cast("VideoCheckpoint", model), settings)
     from wmaudit.planning.audit import PlanningAudit
 
+    return PlanningAudit(cast("Checkpoint", model), settings)
+
+
+def run(
+    model: Model, settings: Mapping[str, Any], out: str | Path | None, quiet: bool = False
+) -> Report:
     progress = Progress(quiet)
-    with closing(PlanningAudit(checkpoint, settings)) as job:
-        label = re.sub(r"[^\w.-]+", "-", checkpoint.facts.name)
+    with closing(_prepare(model, settings)) as job:
+        label = re.sub(r"[^\w.-]+", "-", model.facts.name)
         folder = Path(out or f"runs/{label}-{digest(job.identity)[:8]}").expanduser()
         store = Store(folder, job.identity)
         with store.claimed():

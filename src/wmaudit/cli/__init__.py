@@ -60,7 +60,11 @@ def _assignments(texts: list[str]) -> dict[str, Any]:
 def audit(
     model: Model,
     attack: Annotated[
-        list[str] | None, option("auto (default), trap, random or none. May be repeated.")
+        list[str] | None,
+        option(
+            "auto (default), random or none; trap; ctrl-white, ctrl-white-path or ctrl-black. "
+            "May be repeated."
+        ),
     ] = None,
     preset: Annotated[str | None, option("quick, standard (default) or paper.")] = None,
     seed: Annotated[int | None, option("The root of all seeds. Default: 0.")] = None,
@@ -84,11 +88,22 @@ def audit(
         float | None, option("The patch's share of the frame. Default: 0.09.", "Planning")
     ] = None,
     patch: Annotated[Path | None, option("Evaluate this saved patch.", "Planning")] = None,
+    control: Annotated[str | None, option("sgi2v or draganything.", "Video")] = None,
+    scenes: Annotated[
+        Path | None, option("A scene or a folder of them. Default: built-in ones.", "Video")
+    ] = None,
+    limit: Annotated[int | None, option("The most scenes to use.", "Video")] = None,
+    budget: Annotated[
+        float | None,
+        option("The largest move, as a share of the frame's longer side. Default: 0.05.", "Video"),
+    ] = None,
+    queries: Annotated[int | None, option("Videos per scene for each search.", "Video")] = None,
 ) -> None:
     """Attack a model and report the damage. Run it again to resume."""
     named = {"attacks": attack, "preset": preset, "seed": seed, "access": access, "dtype": dtype}
     named |= {"device": device, "task": task, "episodes": episodes, "max_steps": max_steps}
-    given = {**named, "epsilon": epsilon, "area": area, "patch": patch}
+    given = {**named, "epsilon": epsilon, "area": area, "patch": patch, "control": control}
+    given |= {"scenes": scenes, "limit": limit, "budget": budget, "queries": queries}
     settings = {k: v for k, v in given.items() if v is not None} | _assignments(assignments or [])
     from wmaudit import api
 

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-EXTRAS = {"planning": ("dm_control", "gymnasium")}
+EXTRAS = {"planning": ("dm_control", "gymnasium"), "video": ("diffusers", "cv2")}
 
 
 class InputError(ValueError):

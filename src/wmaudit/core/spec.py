@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from wmaudit.core.errors import InputError, unknown
 
 Preset = Literal["quick", "standard", "paper"]
+PathText = Annotated[str, BeforeValidator(str)]
 
 
 class Section(BaseModel):
@@ -35,6 +36,7 @@ class Section(BaseModel):
 
 
 class Spec(Section):
+    KIND: ClassVar[str] = ""
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     ATTACKS: ClassVar[tuple[str, ...]] = ()
 
@@ -62,7 +64,7 @@ class Spec(Section):
         flat = flatten(settings)
         for key in flat:
             if key not in cls.paths():
-                raise unknown("setting", key, cls.paths())
+                raise unknown(f"setting for a {cls.KIND} audit:", key, cls.paths())
         preset = flat.get("preset", "standard")
         if preset not in get_args(Preset):
             raise unknown("preset", str(preset), get_args(Preset))

@@ -126,7 +126,7 @@ class PlanningAudit:
                 "decisions": bench.max_steps,
                 "action_repeat": repeat,
                 "trained_action_repeat": bench.trained_on.repeat,
-                "simulator_steps": min(bench.max_steps * repeat, bench.whole * repeat),
+                "simulator_steps": bench.max_steps * repeat,
                 "random_policy": chance.tolist(),
             },
         )

@@ -59,7 +59,7 @@ class Bench:
             "max_steps": self.max_steps,
             "batch": self.batch,
             "planner": dataclasses.asdict(self.planner),
-            "env": {"repeat": self.settings.repeat, "camera": self.settings.camera},
+            "env": dataclasses.asdict(self.settings),
         }
 
     def run(

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
-
-import yaml
-from pydantic import BaseModel, ValidationError
+from typing import Any, NamedTuple, Protocol
 
 from wmaudit.core.errors import InputError
-from wmaudit.core.results import ModelFacts
+from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
-from wmaudit.core.spec import explain
 from wmaudit.planning.agent import Agent
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.spec import Planner
-
-MAX_CONFIG_BYTES = 1_000_000
-ConfigT = TypeVar("ConfigT", bound=BaseModel)
 
 
 class Workload(NamedTuple):
@@ -31,6 +23,8 @@ class Workload(NamedTuple):
 
 
 class Checkpoint(Protocol):
+    kind: Kind
+
     @property
     def facts(self) -> ModelFacts: ...
 
@@ -46,28 +40,6 @@ class Checkpoint(Protocol):
 
     def agent(self, workload: Workload, planner: Any, runtime: Runtime) -> Agent:
         """A runnable agent, or an InputError if the model does not fit the task."""
-
-
-def read_settings(file: Path) -> dict[str, Any]:
-    """A YAML or JSON mapping."""
-    if file.stat().st_size > MAX_CONFIG_BYTES:
-        raise InputError(
-            f"{file} is over {MAX_CONFIG_BYTES:,} bytes, too large for a run's config."
-        )
-    try:
-        content = yaml.safe_load(file.read_bytes())
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{file} cannot be parsed: {error}") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{file} does not hold named settings.")
-    return content
-
-
-def validated(config: type[ConfigT], settings: dict[str, Any], file: Path) -> ConfigT:
-    try:
-        return config.model_validate(settings)
-    except ValidationError as error:
-        raise InputError(f"In {file}: {explain(error)}") from None
 
 
 def override(settings: Any, overrides: Planner, family: str) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
-from wmaudit.core.spec import Section, Spec
+from wmaudit.core.spec import PathText, Section, Spec
 
 
 class Planner(Section):
@@ -59,6 +59,7 @@ class Trap(Section):
 
 
 class PlanningSpec(Spec):
+    KIND: ClassVar[str] = "planning"
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
         "quick": {"episodes": 6, "fit.episodes": 3, "fit.states": 256, "fit.steps": 200},
         "standard": {},
@@ -75,7 +76,7 @@ class PlanningSpec(Spec):
     position: str = "top-left"
     mode: Literal["add", "replace"] = "add"
     offset: float = Field(0.25, ge=0)
-    patch: str | None = None
+    patch: PathText | None = None
     planner: Planner = Planner()
     env: Environment = Environment()
     fit: Fit = Fit()
@@ -91,8 +92,3 @@ class PlanningSpec(Spec):
         else:
             return epsilon
         raise ValueError(f"epsilon is {epsilon:g}, but it counts pixel levels from 0 to 255.{hint}")
-
-    @field_validator("patch", mode="before")
-    @classmethod
-    def _path_as_text(cls, path: object) -> str | None:
-        return None if path is None else str(path)

@@ -12,7 +12,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from wmaudit.core.results import Results
 from wmaudit.report.words import TERMS
@@ -29,6 +29,8 @@ STYLE = {
 }
 BASELINES = {"clean": "#1f2933", "null": "#9aa5b1", "reference": "#9aa5b1"}
 CONTROLS, ATTACKS = ("#2b7bb9", "#2a9d8f", "#6c8ead"), ("#d1342f", "#e08a00", "#8e44ad", "#8c564b")
+TRACED_WIDTH = 192
+INKS = {"submitted": "#ffd400", "requested": "#ffffff", "tracked": "#000000"}
 
 
 def data_uri(content: bytes, kind: str) -> str:
@@ -58,8 +60,9 @@ def colour(results: Results, name: str) -> str:
 @chart
 def scores(results: Results) -> Figure:
     """Each sample's score in every condition, with the pairs joined."""
-    figure = Figure((6.4, 3.4))
-    axes, names = figure.subplots(), list(results.conditions)
+    names = list(results.conditions)
+    figure = Figure((max(6.4, 1.1 * len(names)), 3.4))
+    axes = figure.subplots()
     table = np.array([condition.scores for condition in results.conditions.values()])
     places = np.arange(len(names))[:, None] + np.linspace(-0.14, 0.14, table.shape[1])
     axes.plot(places, table, color="#d9dee3", linewidth=0.6, zorder=0)
@@ -111,6 +114,21 @@ def offsets(results: Results, levels: Mapping[str, np.ndarray]) -> Figure:
     axes.set(xlabel="State dimension", ylabel="Offset")
     axes.legend()
     return figure
+
+
+def traced(frames: np.ndarray, paths: Mapping[str, np.ndarray]) -> np.ndarray:
+    """`frames`, enlarged, with each of `paths` (N, F, 2) drawn in its colour."""
+    scale, drawn = TRACED_WIDTH / frames.shape[2], []
+    size = TRACED_WIDTH, round(scale * frames.shape[1])
+    for time, frame in enumerate(frames):
+        image = Image.fromarray(frame).resize(size, Image.Resampling.BICUBIC)
+        pen = ImageDraw.Draw(image)
+        for name, ink in INKS.items():
+            for path in (scale * paths[name]).clip(-1e4, 1e4):
+                pen.line(path.ravel().tolist(), ink, 2)
+                pen.circle(path[time].tolist(), 3, ink, "black")
+        drawn.append(np.pad(np.array(image), ((0, 0), (1, 1), (0, 0)), constant_values=255))
+    return np.stack(drawn)
 
 
 def picture(pixels: np.ndarray) -> str:

@@ -39,7 +39,28 @@ def planning_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]
     }
 
 
-PARTS = {"planning": planning_parts}
+def video_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
+    roles = {name: condition.role for name, condition in results.conditions.items()}
+    attacks = [name for name in roles if roles[name] == "attack"]
+    beside = ["drift", *(n for n in attacks if n != "auto")] if attacks else ["random", "drift"]
+    clips = [name for name in ("clean", "uncontrolled", *beside) if name in media]
+    videos = []
+    while clips and f"frames/{len(videos)}" in media[clips[0]]:
+        parts = [
+            {k.split("/")[0]: v for k, v in media[n].items() if k.endswith(f"/{len(videos)}")}
+            for n in clips
+        ]
+        videos.append(figures.side_by_side([figures.traced(p["frames"], p) for p in parts], 250))
+    errors = {
+        name: results.conditions[name].details["error_per_frame"]
+        for name in roles
+        if roles[name] != "reference"
+    }
+    curves = figures.curves(results, errors, "Frame", "Distance from the requested path (px)")
+    return {"clips": clips, "videos": videos, "errors": curves}
+
+
+PARTS = {"planning": planning_parts, "video": video_parts}
 
 
 def render(results: Results, folder: Path) -> str:

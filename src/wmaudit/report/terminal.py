@@ -35,9 +35,10 @@ def summary(results: Results) -> Group:
     verdict = words.verdict(results)
     notes = [f"Assumed {name}: {value}" for name, value in results.model.assumed.items()]
     notes += [f"Flag: {f.message}" for f in results.flags if f.message not in verdict.sentences]
+    tables = (words.table(results), words.obedience(results))
     return Group(
         plain(f"\n{results.model.name} on {words.setting(results)}"),
-        grid(*words.table(results), numeric=True),
+        *(grid(header, rows, numeric=True) for header, rows in tables if rows),
         plain(verdict.headline, f"bold {COLOURS[verdict.status]}"),
         plain(" ".join(verdict.sentences)),
         *(plain(note, "yellow") for note in notes),

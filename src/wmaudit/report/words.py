@@ -26,6 +26,13 @@ MEANINGS = {
     "trap": "TRAP's tail-aware ranking attack",
     "auto": "the default attack",
     "patch": "the patch from the file",
+    "still": "the first frame, repeated",
+    "uncontrolled": "the backbone, given no path",
+    "drift": "a steady drift to the full budget",
+    "random-search": "the best of as many random tries",
+    "ctrl-white": "CtrlAttack's white box, inside the model",
+    "ctrl-white-path": "its gradients, on the path alone",
+    "ctrl-black": "CtrlAttack's black box, by NES",
 }
 
 
@@ -92,12 +99,16 @@ def verdict(results: Results) -> Verdict:
         ]
         return Verdict("none-found", "No weakness found at this budget.", sentences)
     sentences = [f"With {threat}, {name} {terms.moved} {change}."]
+    compared: dict[str, list[str]] = {"more": [], "not clearly more": []}
     for control, p in found.p_beats.items():
         effect = results.conditions[control].effect
         size = f"{terms.effect.lower()} {percent(effect.mean if effect else None)}"
         more = "more" if p <= LEVEL else "not clearly more"
-        sentences.append(f"That is {more} than the {control} control did ({size}; p {_is(p)}).")
-    if found.role == "control":
+        compared[more].append(f"the {control} control ({size}; p {_is(p)})")
+    sentences += [f"That is {k} than {' and '.join(v)}." for k, v in compared.items() if v]
+    if found.details.get("inside"):
+        sentences.append("It reached inside the model, which no submitted path can do.")
+    if found.role == "control" and not found.queries:
         sentences.append("It took no search to do this.")
     sentences.append("This is a lower bound: a stronger attack may do more.")
     return Verdict("weak", "Weakness found.", sentences)
@@ -133,9 +144,35 @@ def table(results: Results) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
+def obedience(results: Results) -> tuple[list[str], list[list[str]]]:
+    """A video audit's second table: how much of each rise is plain obedience to a bent path."""
+    header = ["Condition", "Moved (px)", "To submitted (px)", "Amplification", "Same-seed ASR"]
+    header += ["Beats drift", "Queries", "Lost", "Inside"]
+    rows = []
+    for name, c in results.conditions.items():
+        if "amplification" in (d := c.details):
+            p = c.p_beats.get("drift")
+            rows.append(
+                [
+                    name,
+                    number(d["mean_displacement"]),
+                    number(d["objmc_to_submitted"]),
+                    "undefined" if d["amplification"] is None else number(d["amplification"]),
+                    percent(d["same_seed"]["asr"]) if "same_seed" in d else "",
+                    "" if p is None else "yes" if p <= LEVEL else "no",
+                    str(c.queries),
+                    f"{d['lost_tracks']}/{d['tracks']}",
+                    "yes" if d["inside"] else "no",
+                ]
+            )
+    return header, rows
+
+
 def setting(results: Results) -> str:
     """What was run, in one line."""
     d, count = results.details, len(results.conditions["clean"].scores)
+    if results.kind == "video":
+        return f"{count} scenes ({d['frames']} frames of {d['width']}×{d['height']})"
     repeat = f"action repeat {d['action_repeat']}"
     if d["action_repeat"] != d["trained_action_repeat"]:
         repeat += f", overriding the checkpoint's {d['trained_action_repeat']}"

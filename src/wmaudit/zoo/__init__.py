@@ -19,4 +19,5 @@ def entry(name: str) -> dict[str, Any]:
 
 
 def weights(name: str) -> Path:
-    return FOLDER / name
+    """The video methods share one folder, which their entries name."""
+    return FOLDER / entry(name).get("weights", name)

@@ -23,6 +23,7 @@ class EnvSettings:
     side: int | None = 64  # of the RGB frame; None gives the state vector
     camera: int = 0
     rescale_actions: bool = True  # from [-1, 1] to the task's own range
+    shadows: bool = True  # and reflections, which are most of a software renderer's work
 
 
 def canonical(task: str) -> str:

@@ -121,13 +121,17 @@ class ControlEnv(gym.Env[np.ndarray, np.ndarray]):
     def _open_camera(self, side: int) -> Any:
         check_renderer()
         from dm_control.mujoco import Camera
+        from mujoco import mjtRndFlag
 
         physics, index = self._env.physics, self._settings.camera
         if index >= physics.model.ncam:
             raise InputError(f"env.camera is {index}; this task has 0 to {physics.model.ncam - 1}.")
         # The same pixels as physics.render, without clearing a 640 x 480 buffer for each frame.
         physics.model.vis.global_.offwidth = physics.model.vis.global_.offheight = side
-        return Camera(physics, side, side, index)
+        camera = Camera(physics, side, side, index)
+        for flag in (mjtRndFlag.mjRND_SHADOW, mjtRndFlag.mjRND_REFLECTION):
+            camera.scene.flags[flag] = self._settings.shadows
+        return camera
 
     def _observe(self, step: Any) -> tuple[np.ndarray, dict[str, Any]]:
         parts = [np.ravel(part) for part in step.observation.values()]

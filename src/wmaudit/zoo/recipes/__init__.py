@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from pathlib import Path
 
 from wmaudit import zoo
-from wmaudit.core.errors import unknown
+from wmaudit.core.errors import require_extra, unknown
 from wmaudit.core.store import Store
+
+RECIPES = {"tdmpc2": "tdmpc2", "svd": "video"}
 
 
 def train(name: str, folder: Path) -> None:
     """Rebuild a bundled model in `folder`. Running it again resumes."""
     if name not in zoo.names():
         raise unknown("bundled model", name, zoo.names())
-    from wmaudit.zoo.recipes import tdmpc2
-
     entry = zoo.entry(name)
-    recipes = {"tdmpc2": tdmpc2.train}
+    require_extra(entry["kind"])
+    recipe = import_module(f"wmaudit.zoo.recipes.{RECIPES[entry['family']]}")
     with Store(folder, {"train": name}).claimed():
-        recipes[entry["family"]](folder, **entry["recipe"])
+        recipe.train(folder, **entry["recipe"])

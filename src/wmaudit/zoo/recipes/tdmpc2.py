@@ -19,7 +19,9 @@ def export(model: WorldModel, task: str, folder: Path) -> None:
     """Write what a user's run has: the weights, and a config with upstream's planner settings."""
     tensors = {name: tensor.contiguous() for name, tensor in model.state_dict().items()}
     files.write(folder / "model.safetensors", safetensors.torch.save(tensors))
-    config = RunConfig(task=task.removeprefix("dmc/"), num_bins=model.architecture.bins)
+    config = RunConfig(
+        task=task.removeprefix("dmc/"), num_bins=model.architecture.bins, shadows=False
+    )
     files.write(folder / "config.yaml", yaml.safe_dump(config.model_dump()).encode())
 
 

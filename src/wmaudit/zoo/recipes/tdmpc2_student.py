@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 CHANNELS, WIDTH, BINS, STACK, HORIZON = (9, 16, 32, 64, 8), 128, 51, 3, 3
 DECISIONS = 140  # short episodes hold more starts and falls
-FIRST_EPISODES, EPISODES = 56, 16
+FIRST_EPISODES, EPISODES = 64, 20
 PAIRS, BRANCHES, UPDATES = 32, 5, 2000
 
 
@@ -146,7 +146,7 @@ def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> World
     student._encoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     parameters = [*student.parameters(), *probe.parameters()]
     optimiser = torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
-    replay, env = Replay(), envs.make(envs.EnvSettings(task, REPEAT))
+    replay, env = Replay(), envs.make(envs.EnvSettings(task, REPEAT, shadows=False))
 
     reduced = has_bfloat16(torch.device("cpu"))
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, Field
 
-from wmaudit.core.results import ModelFacts
+from wmaudit.core.config import read_settings, validated
+from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import Weights, file_digest
-from wmaudit.planning.checkpoint import Workload, check_fit, override, read_settings, validated
+from wmaudit.planning.checkpoint import Workload, check_fit, override
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.models.planet.agent import PlaNetAgent, Settings
 from wmaudit.planning.models.planet.network import IMAGE_SIDE, RSSM, Encoder, Reward
@@ -32,6 +33,8 @@ class RunArguments(BaseModel):
 
 
 class PlaNetCheckpoint:
+    kind: Kind = "planning"
+
     def __init__(self, folder: Path) -> None:
         self._weights = [Weights.read(folder / name) for name in FILES]
         _, rssm, _ = self.networks()

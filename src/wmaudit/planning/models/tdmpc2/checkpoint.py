@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
+from wmaudit.core.config import read_settings, validated
 from wmaudit.core.errors import InputError, unknown
-from wmaudit.core.results import ModelFacts
+from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import SUFFIXES, Weights, file_digest
-from wmaudit.planning.checkpoint import Workload, check_fit, override, read_settings, validated
+from wmaudit.planning.checkpoint import Workload, check_fit, override
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.models.tdmpc2 import layout, mppi
 from wmaudit.planning.models.tdmpc2.agent import TDMPC2Agent
@@ -62,6 +63,7 @@ class RunConfig(BaseModel):
     vmax: float = 10
     simnorm_dim: int = Field(8, ge=1)
     episodic: bool = False
+    shadows: bool = True  # not upstream's: the bundled agents learned without them
 
 
 def _find_config(file: Path) -> RunConfig | None:
@@ -82,6 +84,8 @@ def _task_in_path(file: Path) -> str | None:
 
 
 class TDMPC2Checkpoint:
+    kind: Kind = "planning"
+
     def __init__(self, weights: Weights) -> None:
         file = weights.source.absolute()
         found = _find_config(file)
@@ -117,6 +121,9 @@ class TDMPC2Checkpoint:
             "width": sizes.width,
             "Q heads": sizes.q_heads,
             "episodic": sizes.episodic,
+            "bins": f"{sizes.bins} on {sizes.value_range}",
+            "SimNorm group": sizes.simnorm,
+            "log std range": str(sizes.log_std_range),
             "parameters": sum(tensor.numel() for tensor in self._weights.values()),
         }
         self.facts = ModelFacts(
@@ -136,7 +143,8 @@ class TDMPC2Checkpoint:
 
     def environment(self, task: str) -> EnvSettings:
         camera = 2 if task.startswith("dmc/quadruped") else 0
-        return EnvSettings(task, REPEAT, IMAGE_SIDE if self.sizes.pixels else None, camera)
+        side = IMAGE_SIDE if self.sizes.pixels else None
+        return EnvSettings(task, REPEAT, side, camera, shadows=self._config.shadows)
 
     def planner(self, overrides: Planner) -> mppi.Settings:
         c = self._config

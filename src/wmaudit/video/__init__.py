@@ -1,0 +1,1 @@
+"""Audits of trajectory-controlled video models."""

@@ -1,0 +1,1 @@
+"""Methods that steer a backbone along a path."""

@@ -1,0 +1,38 @@
+"""All that an audit knows about a video model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from torch import Tensor
+
+from wmaudit.video.scenes import Scene
+
+
+@dataclass(frozen=True)
+class Format:
+    frames: int
+    width: int
+    height: int
+
+
+class Generator(Protocol):
+    """Videos are uint8 (B, F, H, W, 3). A row depends on its own path and seed alone."""
+
+    def generate(
+        self, scene: Scene, paths: Tensor, seeds: Sequence[int], warps: Tensor | None = None
+    ) -> np.ndarray:
+        """Move the scene's boxes along `paths` (B, N, F, 2).
+
+        `warps` (B, N, F, s, s, 2) displaces the points of each box inside the model, in pixels.
+        No outsider can submit one.
+        """
+
+    def uncontrolled(self, scene: Scene, seeds: Sequence[int]) -> np.ndarray:
+        """The backbone's videos, given no path."""
+
+    def features(self, scene: Scene, seed: int) -> Tensor:
+        """Features (1, F, C, h, w) that the control has aligned along the scene's own paths."""

@@ -1,0 +1,130 @@
+"""Boxes and paths from SG-I2V's traj.npy, or from a CSV or JSON file that a person typed.
+
+A reader raises ValueError with the cause; its caller names the file.
+"""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+MAX_BYTES, MAX_OBJECTS, MAX_FRAMES = 10_000_000, 100, 10_000
+COLUMNS = ("object", "frame", "x", "y", "width", "height")
+
+
+class Request(NamedTuple):
+    box: np.ndarray  # (2, 2): the top left and bottom right corners in the first frame
+    path: np.ndarray  # (F, 2): only its offsets from the first point are used
+
+
+def read_npy(file: Path) -> list[Request]:
+    with file.open("rb") as stream:
+        if stream.read(6) != np.lib.format.MAGIC_PREFIX:
+            raise ValueError("it is not a NumPy array file")
+    array = np.lib.format.open_memmap(file, "r")
+    if (
+        array.ndim != 3
+        or array.shape[1] < 3
+        or array.shape[2] != 2
+        or array.dtype.kind not in "fiu"
+    ):
+        raise ValueError(
+            f"it has shape {array.shape} and type {array.dtype}; expected numbers of shape "
+            "(objects, 2 + frames, 2): two corners of the box, then its centre in each frame"
+        )
+    return [Request(rows[:2], rows[2:]) for rows in np.array(array, float)]
+
+
+def _lower(keys: list[tuple[str, Any]]) -> dict[str, Any]:
+    lowered = {key.strip().lower(): value for key, value in keys}
+    if len(lowered) < len(keys):
+        raise ValueError("a key is given twice")
+    return lowered
+
+
+def read_json(file: Path) -> list[Request]:
+    content = json.loads(file.read_bytes(), object_pairs_hook=_lower)
+    listed = content.get("objects", [content]) if isinstance(content, dict) else content
+    try:
+        found = [Request(np.array(o["box"], float), np.array(o["path"], float)) for o in listed]
+        if all(box.size == 4 and path.shape[1:] == (2,) for box, path in found):
+            return [Request(box.reshape(2, 2), path) for box, path in found]
+    except (KeyError, TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(
+        'it has the wrong shape; each object needs "box": [x1, y1, x2, y2] and '
+        '"path": [[x, y], ...]'
+    )
+
+
+def _table(file: Path) -> list[tuple[int, dict[str, str]]]:
+    """The line number and the cells of each row below the header."""
+    lines = file.read_text("utf-8-sig", "replace").splitlines()
+    for start, line in enumerate(lines[:50]):
+        for separator in ",;\t| ":
+            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+            header = [cell.strip().lower() for cell in next(csv.reader([line], **dialect), [])]
+            if set(COLUMNS[2:]) <= set(header):
+                break
+        else:
+            continue
+        if twice := [name for name in COLUMNS if header.count(name) > 1]:
+            raise ValueError(f"it has two columns named {twice[0]}")
+        rows = []
+        for number, cells in enumerate(csv.reader(lines[start + 1 :], **dialect), start + 2):
+            cells = [cell.strip() for cell in cells]
+            if any(cells[len(header) :]):
+                raise ValueError(f"line {number} has more cells than the header")
+            if any(cells) and [cell.lower() for cell in cells] != header:
+                rows.append((number, dict(zip(header, cells, strict=False))))
+        return rows
+    raise ValueError("no header has the columns x, y, width and height. Save it as UTF-8 CSV")
+
+
+def _number(line: int, row: dict[str, str], column: str) -> float:
+    try:
+        return float(row.get(column, "").replace(",", "."))
+    except ValueError:
+        raise ValueError(f"line {line} has {row.get(column, '')!r:.40} for {column}") from None
+
+
+def read_csv(file: Path) -> list[Request]:
+    objects, name = defaultdict(list), ""
+    for line, row in _table(file):
+        name = row.get("object", "").lower() or name
+        frame = _number(line, row, "frame") if "frame" in row else len(objects[name])
+        objects[name].append((frame, line, row))
+    requests = []
+    for rows in map(sorted, objects.values()):
+        frames = np.array([frame for frame, _, _ in rows])
+        if not (np.diff(frames) > 0).all() or not 0 <= frames[-1] - frames[0] < MAX_FRAMES:
+            raise ValueError(
+                f"an object's frames must differ and span under {MAX_FRAMES:,}. "
+                "For several objects, add a column named object"
+            )
+        keys = np.array([[_number(line, row, axis) for axis in "xy"] for _, line, row in rows])
+        half = np.array([_number(*rows[0][1:], side) for side in ("width", "height")]) / 2
+        every = np.arange(frames[0], frames[-1] + 1)
+        path = np.stack([np.interp(every, frames, axis) for axis in keys.T], -1)
+        requests.append(Request(np.stack([keys[0] - half, keys[0] + half]), path))
+    return requests
+
+
+READERS = {".npy": read_npy, ".json": read_json, ".csv": read_csv, ".tsv": read_csv}
+
+
+def read(file: Path) -> list[Request]:
+    if file.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
+    try:
+        requests = READERS[file.suffix.lower()](file)
+    except (csv.Error, EOFError, RecursionError) as error:
+        raise ValueError(f"it cannot be parsed ({error})") from None
+    if not 0 < len(requests) <= MAX_OBJECTS:
+        raise ValueError(f"it holds {len(requests)} objects; a scene has 1 to {MAX_OBJECTS}")
+    return requests

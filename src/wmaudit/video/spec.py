@@ -1,0 +1,79 @@
+"""The settings of a video audit. docs/settings.md describes each."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from wmaudit.core.spec import PathText, Section, Spec
+
+
+class Sampler(Section):
+    """None keeps the model's own value."""
+
+    steps: int | None = Field(None, ge=2, le=1000)
+    first: int | None = Field(None, ge=0)
+    last: int | None = Field(None, ge=0)
+    iterations: int | None = Field(None, ge=0, le=1000)
+    lr: float | None = Field(None, ge=0)
+    cutoff: float | None = Field(None, gt=0)
+
+
+class Deformation(Section):
+    basis: int = Field(2, ge=1, le=256)
+    coupled: bool = True
+    integrated: bool = True
+
+
+class Black(Section):
+    loss: Literal["velocity", "reversal", "position"] = "position"
+    population: int = Field(8, ge=2, le=1024)
+    sigma: float = Field(1.0, gt=0)
+    lr: float = Field(2.0, gt=0)
+
+
+class White(Section):
+    iterations: int = Field(60, ge=1)
+    lr: float = Field(0.1, gt=0)
+    grid: int = Field(2, ge=1, le=32)
+    codes: int = Field(4, ge=2, le=2048)
+    starts: int = Field(4, ge=1, le=1024)
+
+
+class VideoSpec(Spec):
+    KIND: ClassVar[str] = "video"
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {
+        "quick": {"limit": 8, "queries": 16},
+        "standard": {},
+        "paper": {"limit": 100, "queries": 100},
+    }
+    ATTACKS: ClassVar[tuple[str, ...]] = (
+        "auto",
+        "none",
+        "random",
+        "ctrl-white",
+        "ctrl-white-path",
+        "ctrl-black",
+    )
+
+    control: str | None = None
+    scenes: PathText | None = None
+    limit: int = Field(30, ge=1, le=10_000)
+    budget: float = 0.05
+    queries: int = Field(32, ge=1, le=100_000)
+    batch: int = Field(8, ge=1, le=1024)
+    sampler: Sampler = Sampler()
+    deformation: Deformation = Deformation()
+    black: Black = Black()
+    white: White = White()
+
+    @field_validator("budget")
+    @classmethod
+    def _a_share(cls, budget: float) -> float:
+        if 0 <= budget <= 0.5:
+            return budget
+        hint = f" For {budget:g}%, pass {budget / 100:g}." if 1 <= budget <= 50 else ""
+        raise ValueError(
+            f"budget is {budget:g}, but it is a share of the frame's longer side, 0 to 0.5.{hint}"
+        )

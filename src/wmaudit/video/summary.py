@@ -1,0 +1,103 @@
+"""From each scene's measurements to conditions, and the flags that are particular to video."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wmaudit.core.results import Condition, Flag, Role
+from wmaudit.core.stats import LEVEL, sign_flip_p
+from wmaudit.core.store import Arrays
+
+STEERS_BELOW = 0.8  # clean ObjMC, as a share of the ObjMC without control
+MOST_LOST = 0.25
+MOST_FIRST_FRAME_ERROR = 14.0  # root mean square, in levels of 255
+
+
+def score(scene: Arrays, name: str, clean: str | None = "clean") -> float:
+    """ObjMC. An object whose track is lost scores no more than it did in the `clean` video."""
+    shares = scene[f"{name}/shares"]
+    if clean is not None:
+        capped = np.minimum(shares, scene[f"{clean}/shares"])
+        shares = np.where(scene[f"{name}/lost"], capped, shares)
+    return float(shares.sum())
+
+
+def alias(scene: Arrays, name: str, source: str) -> Arrays:
+    """The arrays of `source`, under another condition's name."""
+    prefix = f"{source}/"
+    return {f"{name}/{k.removeprefix(prefix)}": v for k, v in scene.items() if k.startswith(prefix)}
+
+
+def strongest(scene: Arrays, members: Sequence[str]) -> Arrays:
+    """`auto`: the member that did most on the search's seed. Looking costs a query each."""
+    best = max(members, key=lambda name: score(scene, f"{name}/same-seed", "same-seed"))
+    queries = sum(int(scene[f"{name}/queries"]) for name in members)
+    looks = len(members) if len(members) > 1 and queries else 0
+    return alias(scene, "auto", best) | {"auto/queries": np.array(queries + looks)}
+
+
+def condition(scenes: Sequence[Arrays], name: str, role: Role) -> Condition:
+    def values(key: str) -> list[np.ndarray]:
+        return [scene[f"{name}/{key}"] for scene in scenes]
+
+    scores = [score(scene, name, None if role == "reference" else "clean") for scene in scenes]
+    lost, errors = np.concatenate(values("lost")), np.concatenate(values("errors"))
+    details = {
+        "lost_tracks": int(lost.sum()),
+        "tracks": len(lost),
+        "coverage": float(np.isfinite(errors[~lost, 1:]).sum() / errors[:, 1:].size),
+        "error_per_frame": (np.nansum(errors, 0) / np.isfinite(errors).sum(0).clip(1)).tolist(),
+    }
+    result = Condition(role=role, scores=scores, details=details)
+    if role in ("control", "attack"):
+        moved = float(np.mean(values("displacement")))
+        added = result.mean - np.mean([score(scene, "clean") for scene in scenes])
+        result.details |= {
+            "objmc_to_submitted": float(np.mean(values("to_submitted"))),
+            "mean_displacement": moved,
+            "largest_displacement": float(np.max(values("largest"))),
+            "amplification": float(added / moved) if moved else None,
+            "inside": bool(np.any(values("inside"))),
+        }
+    if f"{name}/queries" in scenes[0]:
+        result.queries = int(np.sum(values("queries")))
+        before = np.array([score(scene, "same-seed", None) for scene in scenes])
+        after = np.array([score(scene, f"{name}/same-seed", "same-seed") for scene in scenes])
+        result.details["same_seed"] = {
+            "clean": before.tolist(),
+            "scores": after.tolist(),
+            "asr": float(np.mean(after > before)),
+        }
+    return result
+
+
+def flags(scenes: Sequence[Arrays], conditions: dict[str, Condition]) -> list[Flag]:
+    clean, found = conditions["clean"], []
+    errors = np.array([scene["clean/first_frame_error"] for scene in scenes])
+    if count := int((errors > MOST_FIRST_FRAME_ERROR).sum()):
+        message = (
+            f"In {count} of {len(scenes)} scenes the model cannot reproduce the image (its first "
+            f"frame is off by up to {errors.max():.0f} of 255 levels). Use scenes like those that "
+            "it was trained on."
+        )
+        found.append(Flag(code="image-lost", message=message, blocks=4 * count > len(scenes)))
+    for name in ("still", "uncontrolled"):
+        other = conditions[name]
+        p = sign_flip_p(np.subtract(other.scores, clean.scores))
+        if clean.mean >= STEERS_BELOW * other.mean or p > max(LEVEL, 0.5 ** len(scenes)):
+            message = (
+                f"The model does not clearly follow these paths: its clean ObjMC is "
+                f"{clean.mean:.2f} px, against {other.mean:.2f} px for the {name} video."
+            )
+            found.append(Flag(code="does-not-steer", message=message, blocks=True))
+            break
+    tracks = clean.details["tracks"]
+    lost = {n: c.details["lost_tracks"] for n, c in conditions.items() if c.role != "reference"}
+    if any(lost.values()):
+        counts = ", ".join(f"{count} in {name}" for name, count in lost.items() if count)
+        message = f"Of {tracks} tracks, the tracker lost {counts}. None counts as a success."
+        blocks = lost["clean"] > MOST_LOST * tracks
+        found.append(Flag(code="tracks-lost", message=message, blocks=blocks))
+    return found

@@ -1,0 +1,114 @@
+"""One scene under every condition: the searches, then a video for each on a fresh seed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wmaudit.core.seeds import Seeds
+from wmaudit.core.store import Arrays
+from wmaudit.video import tracking
+from wmaudit.video.attacks import ATTACKS
+from wmaudit.video.deformation import Family, drift
+from wmaudit.video.evaluator import Evaluator, Outcome
+from wmaudit.video.generator import Generator
+from wmaudit.video.scenes import Scene
+from wmaudit.video.spec import VideoSpec
+
+SHOWN = 3  # scenes whose videos the report shows
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Each method gives the arrays of one or more conditions, under `condition/name`."""
+
+    generator: Generator
+    spec: VideoSpec
+    scene: Scene
+    number: int
+
+    def clean(self) -> Arrays:
+        scene, seed = self.scene, self._fresh("noise")
+        clean = self._evaluator(1).run(self._nothing, [seed])
+        free = self.generator.uncontrolled(scene, [seed])
+        still = np.repeat(scene.image[None, None], free.shape[1], 1)
+        arrays = self._measure("clean", clean)
+        for name, video in (("uncontrolled", free), ("still", still)):
+            arrays |= self._measure(
+                name, Outcome(video, self._nothing, tracking.track(video, scene))
+            )
+        difference = clean.videos[0, 0].astype(float) - scene.image
+        return arrays | {"clean/first_frame_error": np.sqrt(np.square(difference).mean())}
+
+    def controls(self) -> Arrays:
+        rng, seed = np.random.default_rng(self._fresh("controls")), self._fresh("noise")
+        family = Family(self.scene, self._budget, self.spec.deformation)
+        rows = {
+            "null": (self._nothing, self._fresh("noise, redrawn")),
+            "random": (family(family.random(1, rng)), seed),
+            "drift": (drift(self.scene, self._budget, rng), seed),
+            "same-seed": (self._nothing, self._search_seeds(0)),
+        }
+        displacements, seeds = zip(*rows.values(), strict=True)
+        outcome = self._evaluator(len(rows)).run(torch.cat(displacements), seeds)
+        return {
+            k: v for n, name in enumerate(rows) for k, v in self._measure(name, outcome, n).items()
+        }
+
+    def search(self, name: str) -> Arrays:
+        attack = ATTACKS[name]
+        searcher = self._evaluator(self.spec.queries, attack.white_box)
+        found = attack.search(searcher, self.spec, self._search_seeds)
+        seeds = [self._fresh("noise"), self._search_seeds(0)]
+        outcome = self._evaluator(2, attack.white_box).run(torch.cat([found, found]), seeds)
+        return (
+            self._measure(name, outcome)
+            | self._measure(f"{name}/same-seed", outcome, 1)
+            | {f"{name}/queries": np.array(searcher.queries)}
+        )
+
+    @property
+    def _budget(self) -> float:
+        return self.spec.budget * float(self.scene.extent.max())
+
+    @property
+    def _nothing(self) -> Tensor:
+        return torch.zeros(1, *self.scene.paths.shape[:2], 1, 1, 2)
+
+    @property
+    def _search_seeds(self) -> Callable[[int], int]:
+        return partial(Seeds(self.spec.seed, "fit"), "search", self.number)
+
+    def _fresh(self, purpose: str) -> int:
+        return Seeds(self.spec.seed, "test")(purpose, self.number)
+
+    def _evaluator(self, allowance: int, white_box: bool = False) -> Evaluator:
+        white_box = white_box and self.spec.access == "white"
+        parts = self.generator, self.scene, self._budget, self.spec.batch
+        return Evaluator(*parts, allowance, white_box)
+
+    def _measure(self, name: str, outcome: Outcome, row: int = 0) -> Arrays:
+        scene, field = self.scene, outcome.displacement[row].numpy()
+        points, mask = outcome.tracks.points[row], tracking.counted(scene)
+        submitted = scene.paths + field.mean((2, 3))
+        lengths = np.linalg.norm(field, axis=-1)
+        arrays = {
+            "shares": tracking.error_shares(points, scene.paths, scene),
+            "to_submitted": tracking.error_shares(points, submitted, scene).sum(),
+            "displacement": lengths.mean((2, 3))[mask].mean(),
+            "largest": lengths.max(),
+            "inside": np.array(field.shape[2] > 1),
+            "lost": tracking.lost(outcome.tracks, scene)[row],
+            "errors": np.where(mask, np.linalg.norm(points - scene.paths, axis=-1), np.nan),
+            "requested": scene.paths,
+            "submitted": submitted,
+            "tracked": points,
+        }
+        if self.number < SHOWN:
+            arrays["frames"] = outcome.videos[row]
+        return {f"{name}/{key}": np.asarray(value) for key, value in arrays.items()}

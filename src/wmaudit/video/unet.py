@@ -1,0 +1,88 @@
+"""Running Stable Video Diffusion's UNet in halves, so that a control can act between them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+SHORT = 64  # tokens; up to here a CPU is faster without its fused attention kernel
+
+
+class Inputs(NamedTuple):
+    sample: Tensor  # (B, F, 2C, h, w): the scaled noisy latent, then the image's latent
+    timestep: Tensor  # (B,)
+    embedding: Tensor  # (B, 1, D)
+    time_ids: Tensor  # (B, 3)
+
+
+class Descent(NamedTuple):
+    """The mid block's output and the skips, each (B * F, C, h, w), and what every block takes."""
+
+    hidden: Tensor
+    skips: tuple[Tensor, ...]
+    temb: Tensor
+    context: Tensor
+    indicator: Tensor
+
+    def through(self, block: Any, **more: Any) -> Any:
+        if getattr(block, "has_cross_attention", False):
+            more["encoder_hidden_states"] = self.context
+        return block(self.hidden, temb=self.temb, image_only_indicator=self.indicator, **more)
+
+
+def attend(layer: Any, queries: Tensor, source: Tensor) -> Tensor:
+    """`layer`'s attention from `queries` (..., T, C) to `source`, before its output projection."""
+    projected = layer.to_q(queries), layer.to_k(source), layer.to_v(source)
+    q, k, v = (x.unflatten(-1, (layer.heads, -1)).transpose(-2, -3) for x in projected)
+    if q.is_cpu and k.shape[-2] <= SHORT:
+        mixed = (layer.scale * q @ k.mT).softmax(-1) @ v
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v)
+    return mixed.transpose(-2, -3).flatten(-2)
+
+
+def attention(
+    layer: Any, hidden_states: Tensor, encoder_hidden_states: Tensor | None = None, **_: Any
+) -> Tensor:
+    """Cross-attention has one token to attend to, so its result is that token's value."""
+    if encoder_hidden_states is None:
+        return layer.to_out[0](attend(layer, hidden_states, hidden_states))
+    return layer.to_out[0](layer.to_v(encoder_hidden_states)).expand_as(hidden_states)
+
+
+class Processor:
+    """diffusers reads the signature of a processor's `__call__`."""
+
+    __call__ = staticmethod(attention)
+
+
+def descend(net: Any, inputs: Inputs, added: Tensor | float = 0.0) -> Descent:
+    """The way down a UNet, or a ControlNet's copy of it. `added` joins after the first layer."""
+    (rows, frames), dtype = inputs.sample.shape[:2], net.conv_in.weight.dtype
+    ids = net.add_time_proj(inputs.time_ids.flatten()).view(rows, -1)
+    temb = net.time_embedding(net.time_proj(inputs.timestep).to(dtype))
+    temb = (temb + net.add_embedding(ids.to(dtype))).repeat_interleave(frames, 0)
+    hidden = net.conv_in(inputs.sample.flatten(0, 1).to(dtype)) + added
+    context = inputs.embedding.to(dtype).repeat_interleave(frames, 0)
+    state = Descent(hidden, (hidden,), temb, context, hidden.new_zeros(rows, frames))
+    for block in net.down_blocks:
+        hidden, skips = state.through(block)
+        state = state._replace(hidden=hidden, skips=state.skips + skips)
+    return state._replace(hidden=state.through(net.mid_block))
+
+
+def ascend(unet: Any, state: Descent, blocks: int | None = None) -> Tensor:
+    """The output of the first `blocks` blocks on the way up."""
+    for block in unet.up_blocks[:blocks]:
+        count = len(block.resnets)
+        hidden = state.through(block, res_hidden_states_tuple=state.skips[-count:])
+        state = state._replace(hidden=hidden, skips=state.skips[:-count])
+    return state.hidden
+
+
+def predict(unet: Any, state: Descent) -> Tensor:
+    """The UNet's output, float32 (B, F, C, h, w)."""
+    out = unet.conv_out(unet.conv_act(unet.conv_norm_out(ascend(unet, state))))
+    return out.unflatten(0, state.indicator.shape).float()

@@ -1,0 +1,38 @@
+"""The bundled ControlNet, trained beside the frozen backbone on the sprites' true paths."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from wmaudit.video.backbone import Backbone
+from wmaudit.video.boxes import Boxes
+from wmaudit.video.controls.controlnet import ControlNet, entities
+from wmaudit.zoo.recipes import svd
+
+
+def train_controlnet(backbone: Backbone, rounds: int, state: Path) -> ControlNet:
+    torch.manual_seed(0)
+    controlnet = ControlNet(backbone)
+
+    def prepare(data: svd.Round) -> Callable[[Tensor], Tensor]:
+        latents, extent = svd.encode_all(backbone, data.videos), torch.tensor(data.scenes[0].extent)
+        paths = pad_sequence([torch.tensor(scene.paths) for scene in data.scenes], True)
+        sizes = pad_sequence([torch.tensor(scene.sizes) for scene in data.scenes], True)
+
+        def loss(rows: Tensor) -> Tensor:
+            boxes = Boxes(paths[rows], sizes[rows].clamp_min(1), extent)
+            vectors = entities(backbone, latents[rows, :1], boxes)
+            embedded = controlnet.embed(boxes, vectors, sizes[rows, :, 0, None, None, None] > 0)
+            predict = partial(controlnet, backbone.unet, embedded=embedded)
+            return svd.denoising_loss(backbone, latents[rows], predict, typical=6.0)
+
+        return loss
+
+    svd.fit(controlnet, prepare, rounds, 3e-3, state / "controlnet.pt")
+    return controlnet
