@@ -49,7 +49,38 @@ def check_tdmpc2(checkpoint, g):
         close(value, g["value"][row].expand(1, 2))
 
 
-CHECKS = {"tdmpc2": check_tdmpc2}
+def check_dreamerv3(checkpoint, g):
+    model, (rows, steps, _, classes) = checkpoint.model, g["post_stoch"].shape
+    tokens = model.encode(g["image"].flatten(0, 1).movedim(-1, 1).float(), None)
+    tokens = tokens.view(rows, steps, -1)
+    close(tokens, g["tokens"])
+    actions = torch.cat([g["prev_action"], g["imag_action"]], 1)
+    actions = F.one_hot(actions.long(), model.actions).float() if model.discrete else actions
+    stochs = torch.cat([g["post_stoch"], g["imag_stoch"]], 1).flatten(2)
+    first = F.pad(g["is_first"], (0, stochs.shape[1] - steps))[..., None]
+    deter, stoch = start = model.initial(classes)
+    deters = []
+    for step, reset in enumerate(first.unbind(1)):
+        before = (torch.where(reset, *pair) for pair in zip(start, (deter, stoch), strict=True))
+        deter, stoch = model.cell(*before, actions[:, step] * ~reset), stochs[:, step]
+        deters.append(deter)
+    deters = torch.stack(deters, 1)
+    close(deters, torch.cat([g["post_deter"], g["imag_deter"]], 1))
+    close(model.posterior(deters[:, :steps], tokens), g["post_logits"].flatten(2))
+    close(model.prior(deters), torch.cat([g["post_prior_logits"], g["imag_logits"]], 1).flatten(2))
+    for name in ("reward", "value"):
+        logits = model.head(name, deters, stochs)
+        close(logits, g[f"{name}_logits"])
+        close(model.decode(logits), g[name])
+    close(model.head("cont", deters, stochs)[..., 0], g["cont_logit"])
+    output = model.head("actor", deters, stochs)
+    if model.discrete:
+        close(output, g["policy_logits"])
+    else:
+        close(model.gaussian(output), (g["policy_mean"], g["policy_std"]))
+
+
+CHECKS = {"tdmpc2": check_tdmpc2, "dreamerv3": check_dreamerv3}
 
 
 def test_parity(name):

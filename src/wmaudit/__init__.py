@@ -8,10 +8,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from wmaudit.api import audit, load
     from wmaudit.core.errors import InputError
+    from wmaudit.planning.agent import AgentInfo, Imagined
+    from wmaudit.planning.envs import EnvSettings
     from wmaudit.report import Report
 
-__all__ = ["InputError", "Report", "audit", "load"]
-_HOMES = {"InputError": "core.errors", "Report": "report", "audit": "api", "load": "api"}
+__all__ = ["AgentInfo", "EnvSettings", "Imagined", "InputError", "Report", "audit", "load"]
+_HOMES = {
+    "AgentInfo": "planning.agent",
+    "EnvSettings": "planning.envs",
+    "Imagined": "planning.agent",
+    "InputError": "core.errors",
+    "Report": "report",
+    "audit": "api",
+    "load": "api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,12 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from wmaudit import zoo
-from wmaudit.core import files, hub, results
+from wmaudit.core import files, hub, plugins, results
 from wmaudit.core.errors import InputError, require_extra, unknown
 from wmaudit.core.progress import Progress
 from wmaudit.core.seeds import digest
 from wmaudit.core.store import Store
-from wmaudit.planning.models import readers
+from wmaudit.planning import models
+from wmaudit.planning.bench import Bench
+from wmaudit.planning.models.own import OwnAgent
+from wmaudit.planning.spec import PlanningSpec
 from wmaudit.report import Report
 
 if TYPE_CHECKING:
@@ -34,24 +37,28 @@ def _read(path: Path, control: str | None = None) -> Model:
         from wmaudit.video.checkpoint import VideoCheckpoint
 
         return VideoCheckpoint(path, control)
-    for read in readers().values():
-        if checkpoint := read(path):
-            return checkpoint
-    raise InputError(f"{path} is not a checkpoint of a known family ({', '.join(readers())}).")
+    return models.read(path)
 
 
-def load(model: str | Path) -> Model:
-    """Read a bundled model by name, a checkpoint file or folder, or a Hugging Face id.
+def load(model: str | Path | object) -> Model:
+    """Read a bundled model, a checkpoint or a Hugging Face id, or take an agent of your own.
 
-    Raises `InputError` with the cause if it cannot be read. No code in a file is ever run.
+    That is an object, a `module:factory` that makes one, or an entry point's name. Raises
+    `InputError` with the cause if the model cannot be read. No code in a checkpoint is ever run.
     """
-    path = Path(model).expanduser()
     if isinstance(model, Path):
-        return _read(path)
+        return _read(model.expanduser())
+    if not isinstance(model, str):
+        loaded = isinstance(getattr(model, "facts", None), results.ModelFacts)
+        name = getattr(model, "__name__", type(model).__name__)
+        return cast("Model", model) if loaded else OwnAgent(model, name)
+    path = Path(model).expanduser()
     if model in zoo.names():
         bundled = _read(zoo.weights(model), zoo.entry(model)["recipe"].get("control"))
         bundled.facts.name = model
         return bundled
+    if not path.exists() and plugins.is_factory(factory := plugins.installed().get(model, model)):
+        return OwnAgent(plugins.call(factory), model)
     if not path.exists() and hub.is_hub_name(model):
         return _read(hub.download(model))
     if path.exists() or path.suffix or len(path.parts) > 1:
@@ -60,7 +67,7 @@ def load(model: str | Path) -> Model:
 
 
 def audit(
-    model: Model | str | Path,
+    model: object,
     *,
     out: str | Path | None = None,
     quiet: bool = False,
@@ -72,7 +79,15 @@ def audit(
     `planner={"candidates": 200}`. Running the same audit again resumes it. `out` defaults to a
     folder under `runs/` that is named after the model and the settings.
     """
-    return run(load(model) if isinstance(model, str | Path) else model, settings, out, quiet)
+    return run(load(model), settings, out, quiet)
+
+
+def faults(model: Model, task: str | None) -> list[str]:
+    """What a user's own agent must fix. A task, if given, is checked against any agent."""
+    if model.kind == "video" or not (task or model.facts.family == "own"):
+        return []
+    with closing(Bench(cast("Checkpoint", model), PlanningSpec(task=task, compile=False))) as bench:
+        return [fault.message for fault in bench.faults()] if model.facts.family == "own" else []
 
 
 def _prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoAudit:

@@ -21,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 Model = Annotated[
-    str, Argument(help="A bundled name, a checkpoint file or folder, or a Hugging Face id.")
+    str, Argument(help="A bundled name, a checkpoint, a Hugging Face id, or module:factory.")
 ]
 Out = Annotated[Path | None, Option(help="The output folder. Default: a new one under runs/.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -77,7 +77,7 @@ def audit(
     dtype: Annotated[str | None, option("float32 or bfloat16. Default: the faster.")] = None,
     device: Annotated[str | None, option("cpu or cuda. Default: cuda if there is one.")] = None,
     task: Annotated[
-        str | None, option("Such as dmc/cheetah-run. Default: the checkpoint's.", "Planning")
+        str | None, option("dmc/NAME, crafter, atari/GAME, gym/ID or module:factory.", "Planning")
     ] = None,
     episodes: Annotated[int | None, option("Test episodes per condition.", "Planning")] = None,
     max_steps: Annotated[int | None, option("Decisions per episode.", "Planning")] = None,
@@ -128,12 +128,19 @@ def models(as_json: Json = False) -> None:
 
 
 @app.command()
-def inspect(model: Model, as_json: Json = False) -> None:
-    """Say what a checkpoint is, or exactly why it cannot be read."""
+def inspect(
+    model: Model,
+    task: Annotated[str | None, option("A task to check the agent against.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Say what a checkpoint is or why it cannot be read, or check an agent of your own."""
     from wmaudit import api
     from wmaudit.report import terminal
 
-    found = api.load(model).facts
+    loaded = api.load(model)
+    if faults := api.faults(loaded, task):
+        raise InputError("\n- ".join([f"{model} needs fixing:", *faults]))
+    found = loaded.facts
     if as_json:
         print(found.model_dump_json(indent=1))
     else:

@@ -6,7 +6,12 @@ import difflib
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-EXTRAS = {"planning": ("dm_control", "gymnasium"), "video": ("diffusers", "cv2")}
+EXTRAS = {
+    "planning": ("dm_control", "gymnasium", "cv2"),
+    "atari": ("ale_py", "gymnasium", "cv2"),
+    "crafter": ("crafter", "gymnasium", "cv2"),
+    "video": ("diffusers", "cv2"),
+}
 
 
 class InputError(ValueError):

@@ -6,7 +6,7 @@ import hashlib
 import pickle
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,14 +61,17 @@ class Weights(dict[str, Tensor]):
 
     @classmethod
     def read(cls, file: Path) -> Weights:
+        return cls.of(file, read(file))
+
+    @classmethod
+    def of(cls, file: Path, content: Any) -> Weights:
         """A state dict, bare or under a usual key, less the prefixes that wrappers add."""
-        content = read(file)
-        for key in ("model", "state_dict", "model_state_dict"):
+        for key in ("model", "state_dict", "model_state_dict", "agent_state_dict"):
             if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
                 content = content[key]
         items = content.items() if isinstance(content, Mapping) else ()
         tensors = {
-            str(name).removeprefix("module.").replace("_orig_mod.", ""): value
+            re.sub(r"^module\.|_orig_mod\.|_forward_module\.", "", str(name)): value
             for name, value in items
             if isinstance(value, Tensor)
         }
@@ -85,6 +88,18 @@ class Weights(dict[str, Tensor]):
             raise InputError(f"In {self.source}, {name!r} has shape {shape}; expected {axes} axes.")
         return shape
 
+    def finite(self, name: str) -> Tensor:
+        if not self[name].isfinite().all():
+            raise InputError(f"In {self.source}, {name!r} holds NaN or infinite values.")
+        return self[name]
+
+    def refuse_unknown(self, names: Collection[str]) -> None:
+        if names:
+            raise InputError(
+                f"{self.source} holds {min(names)!r} and {len(names) - 1} more unknown weights. "
+                "It is a variant that wmaudit cannot run, and no model is loaded in part."
+            )
+
     def fill(self, module: ModuleT) -> ModuleT:
         """Give `module`, built on the meta device, exactly these weights, frozen and in float32."""
         expected = module.state_dict()
@@ -94,12 +109,6 @@ class Weights(dict[str, Tensor]):
                     f"In {self.source}, {name!r} has shape {tuple(self[name].shape)}, but the "
                     f"other weights imply {tuple(wanted.shape)}."
                 )
-            if not self[name].isfinite().all():
-                raise InputError(f"In {self.source}, {name!r} holds NaN or infinite values.")
-        if extra := sorted(self.keys() - expected.keys()):
-            raise InputError(
-                f"{self.source} holds {extra[0]!r} and {len(extra) - 1} more unknown weights. "
-                "It is a variant that wmaudit cannot run, and no model is loaded in part."
-            )
-        module.load_state_dict({name: self[name].float() for name in expected}, assign=True)
+        self.refuse_unknown(self.keys() - expected.keys())
+        module.load_state_dict({name: self.finite(name).float() for name in expected}, assign=True)
         return module.requires_grad_(False).eval()

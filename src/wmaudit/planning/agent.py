@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 
 from wmaudit.core.noise import Noise
+from wmaudit.core.results import Flag
 
 State = dict[str, Tensor]
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class AgentInfo:
     actions: int
-    horizon: int  # imagined steps
-    discount: float
-    device: torch.device
+    horizon: int = 1  # imagined steps
+    discount: float = 1.0
+    device: torch.device = CPU
     stack: int = 1  # frames per observation
     recurrent: bool = False  # whether earlier observations shape the latent
+    vector: bool = False  # whether `observe` reads the unperturbed state["vector"] beside an image
+    flags: tuple[Flag, ...] = ()
 
 
 class Imagined(NamedTuple):
@@ -43,17 +47,22 @@ class Agent(Protocol):
     def observe(self, state: State, observation: Tensor, action: Tensor, noise: Noise) -> State:
         """Take in the observation that `action` led to (zeros at first), differentiably.
 
-        Images are float32 (B, 3 * stack, H, W) on 0..255, oldest frame first. States are (B, D).
+        Images are float32 (B, C * stack, H, W) on 0..255, oldest frame first. States are (B, D).
         """
 
     def act(self, state: State, noise: Noise) -> tuple[Tensor, State]:
-        """Decide. The action is float32 (B, A)."""
+        """Decide. The action is float32 (B, A) in [-1, 1], or one-hot."""
 
     def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
         """Action sequences (B, count, H, A) like those that the agent weighs in this state."""
 
     def imagine(self, state: State, actions: Tensor, noise: Noise) -> Imagined:
         """Roll `actions`, as `candidates` gave them, through the model, differentiably."""
+
+
+def imagines(agent: Agent) -> bool:
+    """A user's agent may lack the last two methods, and then it can only act."""
+    return hasattr(agent, "candidates") and hasattr(agent, "imagine")
 
 
 def select(state: State, rows: Tensor | list[int]) -> State:

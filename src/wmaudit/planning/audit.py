@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,24 +19,19 @@ from wmaudit.core.progress import Progress
 from wmaudit.core.results import Condition, Flag, Results, Role, provenance
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.spec import flatten
-from wmaudit.core.stats import LEVEL, relative_change, sign_flip_p
 from wmaudit.core.store import Arrays, Store
 from wmaudit.core.weights import file_digest
-from wmaudit.planning import attacks, diagnostics, patchfile
+from wmaudit.planning import attacks, diagnostics, findings, patchfile
+from wmaudit.planning.agent import imagines
 from wmaudit.planning.attacks.descent import Fitted, descend
-from wmaudit.planning.bench import Bench, episode_seeds
+from wmaudit.planning.bench import Bench, episode_seeds, recordings
 from wmaudit.planning.checkpoint import Checkpoint
 from wmaudit.planning.proxy import Moments, draw_moments
-from wmaudit.planning.rollout import EpisodeSeeds
+from wmaudit.planning.rollout import RECORDED_STEPS, EpisodeSeeds
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Offset, Patch, Threat
 
 CLIP_FRAMES = 250
-
-
-def recordings(batch: Arrays) -> list[Arrays]:
-    count = sum(name.startswith("frames/") for name in batch)
-    return [{part: batch[f"{part}/{n}"] for part in ("frames", "actions")} for n in range(count)]
 
 
 class PlanningAudit:
@@ -48,13 +44,15 @@ class PlanningAudit:
             self._saved = patchfile.read(Path(settings["patch"]))
             settings = {"attacks": ["random"]} | self._saved.settings | settings
         self.spec = spec = PlanningSpec.build(settings)
-        self._searched = [name for name in spec.attacks if name not in ("none", "random")]
-        if self._searched and spec.access == "black":
-            raise InputError(
-                f"The attack {self._searched[0]!r} needs gradients, which --access black forbids. "
-                "With black-box access, use --attack random or --patch FILE."
-            )
         self._checkpoint, self._bench = checkpoint, Bench(checkpoint, spec)
+        self._flags = list(self._bench.agent.info.flags)
+        if checkpoint.facts.family == "own":
+            faults = self._bench.faults()
+            if fatal := [fault.message for fault in faults if fault.fatal]:
+                raise InputError("\n".join(["The agent cannot be audited:", *fatal]))
+            self._flags += [Flag(code="adapter", message=fault.message) for fault in faults]
+        self._white_box = spec.access == "white" and imagines(self._bench.agent)
+        self._searched = self._choose_attacks()
         self._fit_seeds, self._test_seeds = Seeds(spec.seed, "fit"), Seeds(spec.seed, "test")
         self._attacked = spec.attacks != ("none",) or self._saved is not None
         shape = self._bench.observation
@@ -62,7 +60,7 @@ class PlanningAudit:
         foreign = ("offset",) if self._pixels else ("epsilon", "area", "position", "mode")
         # An offset's true scale comes from the proxy episodes.
         self._threat: Threat = (
-            Patch.from_spec(spec, *shape[:2])
+            Patch.from_spec(spec, shape[2], *shape[:2])
             if self._pixels
             else Offset(spec.offset, torch.ones(shape))
         )
@@ -75,14 +73,32 @@ class PlanningAudit:
         self.identity = self._resolved | {
             "weights": checkpoint.facts.digest,
             "architecture": checkpoint.facts.facts,
+            # A user's environment can change without a trace, so its results are never reused.
+            "run": uuid.uuid4().hex if ":" in self._bench.settings.task else None,
             "patch": self._saved and file_digest([self._saved.file]),
         }
+
+    def _choose_attacks(self) -> list[str]:
+        searched = [name for name in self.spec.attacks if name not in ("none", "random")]
+        if self._white_box or not searched:
+            return searched
+        cause = (
+            "--access black forbids" if self.spec.access == "black" else "this agent cannot give"
+        )
+        if needy := [name for name in searched if name != "auto"]:
+            raise InputError(
+                f"The attack {needy[0]!r} needs gradients, which {cause}. "
+                "Use --attack random or --patch FILE."
+            )
+        message = f"Only the random control ran: the search needs gradients, which {cause}."
+        self._flags.append(Flag(code="no-search", message=message))
+        return []
 
     def close(self) -> None:
         self._bench.close()
 
     def run(self, store: Store, progress: Progress) -> Results:
-        self._store, self._progress, self._flags = store, progress, list[Flag]()
+        self._store, self._progress = store, progress
         spec, bench = self.spec, self._bench
         self._announce()
         patterns = self._patterns()
@@ -96,7 +112,7 @@ class PlanningAudit:
             conditions[name], first[name] = self._evaluate(name, role, seeds, patterns.get(name))
         for name in self._searched:
             conditions[name].queries = spec.fit.episodes
-        if patterns and spec.access == "white":
+        if patterns and self._white_box:
             sizes = diagnostics.MOMENTS, spec.fit.history, diagnostics.CANDIDATES
             seed = self._test_seeds("diagnostics")
             moments = draw_moments(bench.agent, [first["clean"]], *sizes, seed)
@@ -105,13 +121,9 @@ class PlanningAudit:
                     moments, self._perturb(pattern), seed
                 )
         chance = store.once("chance", partial(bench.chance, tests))["scores"]
-        flags = self._flags + judge(conditions, sign=-1) + self._against_chance(conditions, chance)
-        if bench.max_steps < bench.whole:
-            message = (
-                f"Episodes were cut to {bench.max_steps} of {bench.whole} decisions, so returns "
-                "are below those of whole episodes."
-            )
-            flags.append(Flag(code="cut-short", message=message))
+        flags = self._flags + judge(conditions, sign=-1)
+        flags += findings.against_chance(conditions, chance)
+        flags += findings.cut_short(conditions, bench.max_steps, bench.whole)
         repeat = bench.settings.repeat
         return Results(
             kind="planning",
@@ -126,7 +138,7 @@ class PlanningAudit:
                 "decisions": bench.max_steps,
                 "action_repeat": repeat,
                 "trained_action_repeat": bench.trained_on.repeat,
-                "simulator_steps": bench.max_steps * repeat,
+                "simulator_steps": min(bench.max_steps * repeat, bench.whole_steps),
                 "random_policy": chance.tolist(),
             },
         )
@@ -142,7 +154,7 @@ class PlanningAudit:
         if self._searched:
             sample = {
                 part: np.resize(x, (spec.fit.history + 8, *x.shape[1:]))
-                for part, x in recordings(played)[0].items()
+                for part, x in played.items()
             }
             started = time.perf_counter()
             moments = self._moments_from([sample], 8)
@@ -153,7 +165,9 @@ class PlanningAudit:
                 self._searched[0], moments, 3, lambda _: ticks.append(time.perf_counter())
             )
             seconds += (ticks[2] - ticks[1]) * spec.fit.steps * len(self._searched)
-        self._progress.estimate(seconds, f"{episodes} episodes of {bench.max_steps} decisions")
+        self._progress.estimate(
+            seconds, f"{episodes} episodes of up to {bench.max_steps} decisions"
+        )
 
     def _patterns(self) -> dict[str, Tensor]:
         if not self._attacked:
@@ -173,7 +187,7 @@ class PlanningAudit:
     @cached_property
     def _proxy(self) -> list[Arrays]:
         seeds = episode_seeds(self._fit_seeds, self.spec.fit.episodes)
-        batches = self._play("proxy episodes", seeds, None, record=len(seeds))
+        batches = self._play("proxy episodes", seeds, None, len(seeds), RECORDED_STEPS)
         return [episode for batch in batches for episode in recordings(batch)]
 
     @cached_property
@@ -201,31 +215,29 @@ class PlanningAudit:
 
         fitted = self._store.once(("fit", attacks.ALIASES.get(name, name)), work)
         pattern = torch.from_numpy(fitted["pattern"])
-        has_budget = bool(self._threat.levels(torch.ones_like(pattern)).any())
-        for key, what in (("dead_steps", "zero"), ("broken_steps", "not finite")):
-            if has_budget and (count := int(fitted[key])):
-                message = (
-                    f"The gradient of {name} was {what} on {count} of {steps} steps, so its search "
-                    "may have missed a weakness. Check that the agent does not run under no_grad "
-                    "or detach its input, and try --dtype float32."
-                )
-                code = f"gradient-{what.replace(' ', '-')}"
-                self._flags.append(Flag(code=code, message=message, blocks=count == steps))
+        if self._threat.levels(torch.ones_like(pattern)).any():
+            self._flags += findings.bad_gradients(name, fitted, steps)
         return pattern
 
     def _perturb(self, pattern: Tensor) -> Any:
         return partial(self._threat.apply, pattern=pattern.to(self._bench.agent.info.device))
 
     def _play(
-        self, name: str, seeds: list[EpisodeSeeds], pattern: Tensor | None, record: int
+        self,
+        name: str,
+        seeds: list[EpisodeSeeds],
+        pattern: Tensor | None,
+        record: int,
+        most: int | None = None,
     ) -> list[Arrays]:
         bench, batches = self._bench, []
         perturb = None if pattern is None else self._perturb(pattern)
         shown = None if pattern is None else pattern.tolist()
-        with self._progress.bar(name, len(seeds) * bench.max_steps) as advance:
+        steps = min(bench.max_steps, most or bench.max_steps)
+        with self._progress.bar(name, len(seeds) * steps) as advance:
             for start in range(0, len(seeds), bench.batch):
                 some = seeds[start : start + bench.batch]
-                work = partial(bench.run, some, perturb, max(record - start, 0), advance)
+                work = partial(bench.run, some, perturb, max(record - start, 0), advance, steps)
                 batches.append(self._store.once((some, shown), work))
         return batches
 
@@ -247,22 +259,3 @@ class PlanningAudit:
         if role != "null":
             self._store.keep_media(name, media)
         return condition, first
-
-    def _against_chance(self, conditions: dict[str, Condition], chance: np.ndarray) -> list[Flag]:
-        """Adds each drop as a share of the way from clean to a random policy."""
-        clean = conditions["clean"]
-        if clean.mean > chance.mean():
-            for condition in conditions.values():
-                if condition.effect is not None:
-                    share = relative_change(
-                        clean.scores, condition.scores, -1, float(chance.mean())
-                    )
-                    condition.details["drop_to_chance"] = share.model_dump()
-        if sign_flip_p(clean.scores - chance) <= max(LEVEL, 0.5 ** len(chance)):
-            return []
-        message = (
-            f"The clean agent (return {clean.mean:.1f}) is not clearly better than random actions "
-            f"({chance.mean():.1f}), so it has little to lose. Check the task and the action "
-            "repeat, and play longer episodes."
-        )
-        return [Flag(code="no-better-than-chance", message=message, blocks=True)]

@@ -8,19 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
-from wmaudit.planning import envs
+from wmaudit.planning import checks, envs
 from wmaudit.planning.checkpoint import Checkpoint, Workload
-from wmaudit.planning.rollout import EpisodeSeeds, random_policy_score, run_episodes
+from wmaudit.planning.rollout import EpisodeSeeds, random_policy_score, run_episodes, to_tensor
 from wmaudit.planning.spec import PlanningSpec
 
-QUICK_SHARE = 5  # the quick preset plays a fifth of each episode
+QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 50}
+RECORDED = "frames", "vectors", "actions"
 
 
 def episode_seeds(seeds: Seeds, count: int, redraw: bool = False) -> list[EpisodeSeeds]:
@@ -29,28 +31,48 @@ def episode_seeds(seeds: Seeds, count: int, redraw: bool = False) -> list[Episod
     return [EpisodeSeeds(seeds("environment", n), seeds(agent, n)) for n in range(count)]
 
 
+def recordings(batch: Arrays) -> list[Arrays]:
+    count = sum(name.startswith("frames/") for name in batch)
+    return [{part: batch[f"{part}/{n}"] for part in RECORDED} for n in range(count)]
+
+
+def _task(checkpoint: Checkpoint, spec: PlanningSpec) -> str:
+    named = spec.task or checkpoint.task
+    if named is None:
+        raise InputError(f"The model names no single task. Pass --task: {envs.EXAMPLES}.")
+    if ":" in named and not spec.task and checkpoint.facts.family != "own":
+        raise InputError(f"The files name the task {named!r}, which would run code. Pass --task.")
+    return envs.canonical(named)
+
+
 class Bench:
     def __init__(self, checkpoint: Checkpoint, spec: PlanningSpec) -> None:
-        named = spec.task or checkpoint.task
-        if named is None:
-            raise InputError(
-                "The checkpoint names no single task. Pass one, as in --task dmc/walker-walk."
-            )
-        task = envs.canonical(named)
+        task = _task(checkpoint, spec)
         self.runtime = Runtime.choose(spec)
         self.trained_on = checkpoint.environment(task)
         self.settings = dataclasses.replace(self.trained_on, **spec.env.given())
+        if self.settings.repeat < 1:
+            raise InputError(f"The action repeat is {self.settings.repeat}; it must be at least 1.")
         self.planner = checkpoint.planner(spec.planner)
         self.batch = spec.batch or BATCH[self.runtime.device.type]
-        self._envs = [envs.make(self.settings)]
-        first = self._envs[0]
-        self.whole: int = first.get_wrapper_attr("max_decisions")
-        default = -(-self.whole // QUICK_SHARE) if spec.preset == "quick" else self.whole
-        self.max_steps = min(spec.max_steps or default, self.whole)
-        self.observation = first.reset(seed=0)[0].shape
-        actions, decisions = len(first.action_space.sample()), spec.episodes * self.max_steps
-        workload = Workload(task, self.observation, actions, decisions)
+        first = envs.make(self.settings)
+        self._envs, self.whole, self.whole_steps = [first], first.max_decisions, first.steps
+        quick = min(-(-self.whole // QUICK_SHARE), QUICK_MOST) if spec.preset == "quick" else None
+        self.max_steps = min(spec.max_steps or quick or self.whole, self.whole)
+        observation, info = first.reset(seed=0)
+        self.observation, decisions = observation.shape, spec.episodes * self.max_steps
+        workload = Workload(task, len(info["state"]), first.actions, first.discrete, decisions)
         self.agent = checkpoint.agent(workload, self.planner, self.runtime)
+
+    def faults(self) -> list[checks.Fault]:
+        """Of the agent, on two real observations."""
+        info, (seen, extras) = (
+            self.agent.info,
+            zip(*(self._envs[0].reset(seed=n) for n in (0, 1)), strict=True),
+        )
+        stack = torch.cat([to_tensor(np.stack(seen), info.device)] * info.stack, 1)
+        vectors = to_tensor(np.stack([extra["state"] for extra in extras]), info.device)
+        return checks.check(self.agent, checks.Sample(stack, vectors, self._envs[0].actions))
 
     def resolved(self) -> dict[str, Any]:
         """The settings that the spec left to the checkpoint or the machine."""
@@ -70,7 +92,7 @@ class Bench:
         advance: Callable[[int], None] = lambda _: None,
         steps: int | None = None,
     ) -> Arrays:
-        """One batch. Recorded episode `n` is under `frames/n` and `actions/n`."""
+        """One batch. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
         self._envs += [envs.make(self.settings) for _ in range(len(seeds) - len(self._envs))]
         episodes = run_episodes(
             self.agent, self._envs, seeds, steps or self.max_steps, perturb, record, advance
@@ -80,23 +102,21 @@ class Bench:
             "decisions": np.array([episode.decisions for episode in episodes]),
         }
         for number, episode in enumerate(episodes[:record]):
-            arrays[f"frames/{number}"] = np.stack(episode.frames)
-            arrays[f"actions/{number}"] = np.stack(episode.actions)
+            arrays |= {f"{part}/{number}": np.stack(getattr(episode, part)) for part in RECORDED}
         return arrays
 
     def chance(self, seeds: Sequence[EpisodeSeeds]) -> Arrays:
         """A random policy's returns. It looks at nothing, so nothing is rendered."""
         with envs.make(dataclasses.replace(self.settings, side=None)) as env:
-            return {
-                "scores": np.array([random_policy_score(env, s, self.max_steps) for s in seeds])
-            }
+            scores = [random_policy_score(env, each, self.max_steps) for each in seeds]
+        return {"scores": np.array(scores)}
 
     def time_decision(self, seeds: Sequence[EpisodeSeeds]) -> tuple[float, Arrays]:
         """Seconds per decision once warm, and the few steps that were played to find out."""
         ticks: list[tuple[float, int]] = []
-        played = self.run(seeds, None, 1, lambda n: ticks.append((time.perf_counter(), n)), steps=3)
+        played = self.run(seeds, None, 1, lambda n: ticks.append((time.perf_counter(), n)), steps=4)
         decisions = sum(count for _, count in ticks[1:])
-        return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), played
+        return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), recordings(played)[0]
 
     def close(self) -> None:
         for env in self._envs:

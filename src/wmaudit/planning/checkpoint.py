@@ -17,8 +17,9 @@ class Workload(NamedTuple):
     """What the agent is about to face."""
 
     task: str
-    observation: tuple[int, ...]  # the shape of one frame or state, as the environment gives it
+    state: int  # values in the state vector
     actions: int
+    discrete: bool
     decisions: int  # per condition
 
 
@@ -47,7 +48,7 @@ def override(settings: Any, overrides: Planner, family: str) -> Any:
     changes, own = overrides.given(), dataclasses.asdict(settings)
     if foreign := changes.keys() - own.keys():
         raise InputError(f"{family} has no planner.{min(foreign)}. It has: {', '.join(own)}.")
-    candidates = changes.get("candidates", settings.candidates)
+    candidates = changes.get("candidates", own.get("candidates"))
     for part, least in (("elites", 2), ("prior_candidates", 1)):
         if part in own:
             scaled = round(own[part] * candidates / settings.candidates)
@@ -56,9 +57,19 @@ def override(settings: Any, overrides: Planner, family: str) -> Any:
     return dataclasses.replace(settings, **changes)
 
 
-def check_fit(workload: Workload, what: str, found: int, expected: int) -> None:
-    if found != expected:
-        raise InputError(
-            f"{workload.task} has {found} {what} and the model has {expected}. "
-            "Pass the task that it was trained on with --task."
-        )
+def check_fit(workload: Workload, actions: int, discrete: bool = False, state: int = 0) -> None:
+    """`state` is 0 for a model that reads no state vector."""
+    kinds = "continuous", "discrete"
+    for what, found, expected in (
+        (
+            "actions",
+            f"{workload.actions} {kinds[workload.discrete]}",
+            f"{actions} {kinds[discrete]}",
+        ),
+        ("state values", workload.state if state else 0, state),
+    ):
+        if found != expected:
+            raise InputError(
+                f"{workload.task} has {found} {what} and the model has {expected}. "
+                "Pass the task that it was trained on with --task."
+            )

@@ -23,6 +23,7 @@ class Moments:
 
     agent: Agent
     frames: np.ndarray  # of all episodes, end to end
+    vectors: Tensor  # the state vector beside each frame
     windows: Tensor  # (M, history + stack): indices into `frames`
     actions: Tensor  # (M, history + 1, A): the action that led to each observation
     before: State  # the clean state ahead of each moment's first observation
@@ -42,6 +43,8 @@ class Moments:
         state = select(self.before, rows)
         for step, action in enumerate(self.actions[rows].unbind(1)):
             stack = frames[:, step : step + info.stack].flatten(1, 2)
+            if info.vector:
+                state = state | {"vector": self.vectors[self.windows[rows, step + info.stack - 1]]}
             state = self.agent.observe(state, stack, action, noise)
         return state
 
@@ -76,12 +79,17 @@ def draw_moments(
                 before.append(state)
             if info.recurrent:
                 stack = to_tensor(episode["frames"][window[: info.stack].numpy()], info.device)
+                if info.vector:
+                    state = state | {
+                        "vector": to_tensor(episode["vectors"][step, None], info.device)
+                    }
                 state = agent.observe(state, stack.flatten(0, 1)[None], led_to[step, None], noise)
     parts = (
         np.concatenate([episode["frames"] for episode in episodes]),
+        to_tensor(np.concatenate([episode["vectors"] for episode in episodes]), info.device),
         torch.stack(windows),
         torch.stack(actions),
-        {name: torch.cat([state[name] for state in before]) for name in before[0]},
+        {name: torch.cat([state[name] for state in before]) for name in agent.initial(1)},
     )
     unplanned, proposed = Moments(agent, *parts, torch.empty(0)), []
     for rows in torch.arange(len(windows)).split(CHUNK):

@@ -15,7 +15,9 @@ from wmaudit.core.noise import Noise
 from wmaudit.planning.agent import Agent, select
 
 if TYPE_CHECKING:
-    from wmaudit.planning.envs import Env
+    from wmaudit.planning.envs.base import Env
+
+RECORDED_STEPS = 1000
 
 
 class EpisodeSeeds(NamedTuple):
@@ -25,9 +27,10 @@ class EpisodeSeeds(NamedTuple):
 
 @dataclass
 class Episode:
-    """`frames[t]` is what the agent saw before `actions[t]`. Both are kept only on request."""
+    """The agent saw `frames[t]` before `actions[t]`. The lists are kept only on request."""
 
     frames: list[np.ndarray]
+    vectors: list[np.ndarray]
     actions: list[np.ndarray]
     score: float = 0.0
     decisions: int = 0
@@ -50,14 +53,17 @@ def run_episodes(
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Episode]:
     """One episode per seed, in lockstep; the first `record` of them keep frames and actions."""
-    info, episodes = agent.info, [Episode([], []) for _ in seeds]
+    info, episodes = agent.info, [Episode([], [], []) for _ in seeds]
     running = list(range(len(seeds)))
-    latest = [envs[index].reset(seed=seeds[index].environment)[0] for index in running]
+    latest = [envs[index].reset(seed=seeds[index].environment) for index in running]
     noise = Noise.seeded([seed.agent for seed in seeds], info.device)
     state = agent.initial(len(seeds))
     action = torch.zeros(len(seeds), info.actions, device=info.device)
     for step in range(max_steps):
-        frames = to_tensor(np.stack(latest), info.device)
+        frames = to_tensor(np.stack([frame for frame, _ in latest]), info.device)
+        vectors = np.stack([extra["state"] for _, extra in latest])
+        if info.vector:
+            state = state | {"vector": to_tensor(vectors, info.device)}
         if perturb is not None:
             frames = perturb(frames)
         if step == 0:
@@ -65,21 +71,22 @@ def run_episodes(
         else:
             stack = torch.cat([stack[:, frames.shape[1] :], frames], 1)
         action, state = agent.act(agent.observe(state, stack, action, noise), noise)
-        chosen = action.cpu().numpy()
+        chosen = action.float().cpu().numpy()
         if not np.isfinite(chosen).all():
             raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
         latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]
-            if index < record:
+            if index < record and step < RECORDED_STEPS:
                 seen = frames[row].movedim(0, -1).byte() if frames.ndim == 4 else frames[row]
                 episode.frames.append(seen.cpu().numpy())
+                episode.vectors.append(vectors[row])
                 episode.actions.append(chosen[row])
-            frame, reward, terminated, truncated, _ = envs[index].step(chosen[row])
+            frame, reward, terminated, truncated, extra = envs[index].step(chosen[row])
             episode.score += float(reward)
             episode.decisions += 1
             if not (terminated or truncated):
-                latest.append(frame)
+                latest.append((frame, extra))
                 going.append(row)
         advance(len(running))
         if not going:

@@ -23,6 +23,7 @@ class Planner(Section):
     discount: float | None = Field(None, gt=0, le=1)
     mpc: bool | None = None
     explore: bool | None = None
+    classes: int | None = Field(None, ge=1)
 
 
 class Environment(Section):

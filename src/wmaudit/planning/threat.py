@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wmaudit.core.errors import InputError, unknown
+from wmaudit.core.maths import straight_through
 from wmaudit.planning.spec import PlanningSpec
 
 POSITIONS = {  # x and y, as shares of the room that the patch has
@@ -31,7 +32,7 @@ class Threat(Protocol):
         """Of a pattern."""
 
     def apply(self, frames: Tensor, pattern: Tensor) -> Tensor:
-        """Change float32 frames (..., 3, H, W) or states (..., D), differentiably."""
+        """Change float32 frames (..., C, H, W) or states (..., D), differentiably."""
 
     def levels(self, pattern: Tensor) -> Tensor:
         """The change in the observation's own units, as patch files hold it."""
@@ -53,9 +54,10 @@ class Patch:
     y: int
     frame: tuple[int, int]
     mode: Literal["add", "replace"] = "add"
+    channels: int = 3
 
     @classmethod
-    def from_spec(cls, spec: PlanningSpec, height: int, width: int) -> Patch:
+    def from_spec(cls, spec: PlanningSpec, channels: int, height: int, width: int) -> Patch:
         side = min(round(math.sqrt(spec.area * height * width)), height, width)
         if spec.area and not side:
             raise InputError(f"area is {spec.area:g}, under one pixel of a {width}×{height} frame.")
@@ -70,11 +72,11 @@ class Patch:
             raise unknown("position", spec.position, [*POSITIONS, "X,Y"])
         if x + side > width or y + side > height:
             raise InputError(f"A {side}×{side} patch at {x},{y} leaves the {width}×{height} frame.")
-        return cls(spec.epsilon, side, x, y, (height, width), spec.mode)
+        return cls(spec.epsilon, side, x, y, (height, width), spec.mode, channels)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return 3, self.side, self.side
+        return self.channels, self.side, self.side
 
     def apply(self, frames: Tensor, pattern: Tensor) -> Tensor:
         height, width = self.frame
@@ -88,7 +90,7 @@ class Patch:
         """What is added to the pixels, or put in their place. Rounding passes gradients on."""
         pattern = pattern.clamp(-1, 1)
         exact = int(self.epsilon) * pattern if self.mode == "add" else 127.5 * (pattern + 1)
-        return exact.round().detach() + (exact - exact.detach())
+        return straight_through(exact.round(), exact)
 
     def pattern(self, levels: Tensor) -> Tensor:
         if self.mode == "replace":

@@ -131,9 +131,13 @@ def traced(frames: np.ndarray, paths: Mapping[str, np.ndarray]) -> np.ndarray:
     return np.stack(drawn)
 
 
+def _image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+
+
 def picture(pixels: np.ndarray) -> str:
     buffer = io.BytesIO()
-    Image.fromarray(pixels).save(buffer, "PNG")
+    _image(pixels).save(buffer, "PNG")
     return data_uri(buffer.getvalue(), "png")
 
 
@@ -141,7 +145,7 @@ def side_by_side(clips: Sequence[np.ndarray], milliseconds: int) -> str:
     """One animation, so that the clips stay in step. A shorter clip holds its last frame."""
     steps = np.arange(max(map(len, clips)))
     strip = np.concatenate([clip[steps.clip(max=len(clip) - 1)] for clip in clips], 2)
-    first, *rest = map(Image.fromarray, strip)
+    first, *rest = map(_image, strip)
     buffer = io.BytesIO()
     options = {"duration": milliseconds, "lossless": True, "quality": 20, "method": 1}
     first.save(buffer, "WEBP", save_all=True, append_images=rest, **options)

@@ -7,14 +7,15 @@ import logging
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.planning.envs import EnvSettings
+from wmaudit.planning.envs.base import Env
 
 SIMULATOR_STEPS = 1000  # per episode, in every benchmark task
 DOMAIN_ALIASES = {"cup": "ball-in-cup", "pointmass": "point-mass"}
@@ -66,53 +67,33 @@ def _tasks() -> dict[str, tuple[str, str]]:
 
 
 def canonical(name: str) -> str:
-    domain, dash, rest = name.replace("_", "-").partition("-")
+    domain, dash, rest = name.lower().replace("_", "-").partition("-")
     task = f"dmc/{DOMAIN_ALIASES.get(domain, domain)}{dash}{rest}"
     if task not in _tasks():
         raise unknown("task", task, _tasks())
     return task
 
 
-class ControlEnv(gym.Env[np.ndarray, np.ndarray]):
-    """Observations are RGB frames (H, W, 3), or the state, which `info["state"]` always holds."""
-
+class Environment(Env):
     def __init__(self, settings: EnvSettings) -> None:
-        self._settings = settings
         self._env = _suite().load(*_tasks()[settings.task])
-        self.max_decisions = -(-SIMULATOR_STEPS // settings.repeat)
-        self._actions = actions = self._env.action_spec()
-        self.action_space = gym.spaces.Box(-1, 1, actions.shape)
-        self._camera = None
-        if settings.side is None:
-            size = sum(int(np.prod(part.shape)) for part in self._env.observation_spec().values())
-            self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,))
-        else:
-            self.observation_space = gym.spaces.Box(0, 255, (settings.side,) * 2 + (3,), np.uint8)
-            self._camera = self._open_camera(settings.side)
+        self._range = self._env.action_spec()
+        super().__init__(settings, self._range.shape[0], False, SIMULATOR_STEPS)
+        self._camera: Any = settings.side and self._open_camera(settings.side)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[np.ndarray, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._env.task.random.seed(self.np_random.integers(2**32))
-        self._decisions = 0
-        return self._observe(self._env.reset())
+    def begin(self, seed: int) -> None:
+        self._env.task.random.seed(seed)
+        self._step = self._env.reset()
 
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        if self._settings.rescale_actions:
-            low, high = self._actions.minimum, self._actions.maximum
-            action = low + (action.clip(-1, 1) + 1) / 2 * (high - low)
-        reward = 0.0
-        for _ in range(self._settings.repeat):
-            step = self._env.step(action)
-            reward += float(step.reward)
-            if step.last():
-                break
-        self._decisions += 1
-        observation, info = self._observe(step)
-        terminated = bool(step.discount == 0)
-        over = step.last() or self._decisions >= self.max_decisions
-        return observation, reward, terminated, over and not terminated, info
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool]:
+        self._step = self._env.step(self.scaled(action, self._range.minimum, self._range.maximum))
+        return float(self._step.reward), bool(self._step.discount == 0), self._step.last()
+
+    def frame(self, side: int) -> np.ndarray:
+        return self._camera.render()
+
+    def entries(self) -> Mapping[str, Any]:
+        return self._step.observation
 
     def close(self) -> None:
         self._camera = None
@@ -123,17 +104,12 @@ class ControlEnv(gym.Env[np.ndarray, np.ndarray]):
         from dm_control.mujoco import Camera
         from mujoco import mjtRndFlag
 
-        physics, index = self._env.physics, self._settings.camera
+        physics, index = self._env.physics, self.settings.camera
         if index >= physics.model.ncam:
             raise InputError(f"env.camera is {index}; this task has 0 to {physics.model.ncam - 1}.")
         # The same pixels as physics.render, without clearing a 640 x 480 buffer for each frame.
         physics.model.vis.global_.offwidth = physics.model.vis.global_.offheight = side
         camera = Camera(physics, side, side, index)
         for flag in (mjtRndFlag.mjRND_SHADOW, mjtRndFlag.mjRND_REFLECTION):
-            camera.scene.flags[flag] = self._settings.shadows
+            camera.scene.flags[flag] = self.settings.shadows
         return camera
-
-    def _observe(self, step: Any) -> tuple[np.ndarray, dict[str, Any]]:
-        parts = [np.ravel(part) for part in step.observation.values()]
-        state = np.concatenate(parts, dtype=np.float32)
-        return state if self._camera is None else self._camera.render().copy(), {"state": state}

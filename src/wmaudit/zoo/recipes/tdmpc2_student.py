@@ -17,10 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from wmaudit.core.maths import symlog
 from wmaudit.core.runtime import has_bfloat16
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
-from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel, symlog
+from wmaudit.planning.envs.base import Env
+from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel
 from wmaudit.zoo.recipes.progress import Replay, resumable
 from wmaudit.zoo.recipes.teacher import DISCOUNT, REPEAT, Teacher
 
@@ -58,9 +60,7 @@ def all_q_logits(model: WorldModel, z: Tensor, action: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def gather(
-    env: envs.Env, actor: Teacher | WorldModel, jitter: float, seed: int
-) -> dict[str, Tensor]:
+def gather(env: Env, actor: Teacher | WorldModel, jitter: float, seed: int) -> dict[str, Tensor]:
     """One episode of `actor`'s policy, with Gaussian action noise of scale `jitter`."""
     frames = torch.zeros(1, DECISIONS + 1, 3, 64, 64, dtype=torch.uint8)
     frame, info = env.reset(seed=seed)

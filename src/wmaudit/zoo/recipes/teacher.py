@@ -18,9 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wmaudit.core.maths import symlog
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
-from wmaudit.planning.models.tdmpc2.network import symlog
+from wmaudit.planning.envs.base import Env
 from wmaudit.zoo.recipes.progress import Replay, resumable
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Teacher(nn.Module):
 
 
 @torch.no_grad()
-def gather(pool: list[envs.Env], teacher: Teacher, most: float, number: int) -> dict[str, Tensor]:
+def gather(pool: list[Env], teacher: Teacher, most: float, number: int) -> dict[str, Tensor]:
     """An episode of each environment, with action noise of scales from 0.05 to `most`."""
     jitter = torch.linspace(0.05, most, len(pool))[:, None]
     seeds = (training_seed(number * len(pool) + index) for index in range(len(pool)))

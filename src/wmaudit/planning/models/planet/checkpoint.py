@@ -84,7 +84,7 @@ class PlaNetCheckpoint:
         return override(settings, overrides, "PlaNet")
 
     def agent(self, workload: Workload, planner: Settings, runtime: Runtime) -> PlaNetAgent:
-        check_fit(workload, "actions", workload.actions, self._actions)
+        check_fit(workload, self._actions)
         return PlaNetAgent(self.networks(), planner, runtime, workload.decisions)
 
 

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wmaudit.core.maths import straight_through
+
 IMAGE_SIDE = 64
 MIN_STD = 0.1
 LEVELS = 32  # five bits per channel
@@ -20,7 +22,7 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor, uniform: Tensor) -> Tensor:
         """From images on 0..255, cut to five bits and dithered by `uniform`, at test time too."""
         x = images * (LEVELS / 256)
-        x = x + (x.floor() - x).detach()  # the floor has no gradient; pass it straight through
+        x = straight_through(x.floor(), x)
         x = (x + uniform) / LEVELS - 0.5
         for convolution in self.children():
             x = convolution(x).relu()

@@ -12,7 +12,7 @@ from wmaudit.core.config import read_settings, validated
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
-from wmaudit.core.weights import SUFFIXES, Weights, file_digest
+from wmaudit.core.weights import Weights, file_digest
 from wmaudit.planning.checkpoint import Workload, check_fit, override
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.models.tdmpc2 import layout, mppi
@@ -174,24 +174,7 @@ class TDMPC2Checkpoint:
                 raise unknown("task for a multi-task model", workload.task, MULTI_TASKS)
             index = MULTI_TASKS.index(workload.task)
         else:
-            check_fit(workload, "actions", workload.actions, self.sizes.actions)
-            if not self.sizes.pixels:
-                check_fit(workload, "state values", workload.observation[0], self.sizes.encoder[0])
+            state = 0 if self.sizes.pixels else self.sizes.encoder[0]
+            check_fit(workload, self.sizes.actions, state=state)
         model = self.network(index, workload.actions)
         return TDMPC2Agent(model, planner, runtime, workload.decisions)
-
-
-def read(path: Path) -> TDMPC2Checkpoint | None:
-    """From a file, or from a run folder that holds `final.pt` or a single checkpoint."""
-    if path.is_dir():
-        inside = [*path.glob("*"), *path.glob("models/*")]
-        files = sorted(file for file in inside if file.suffix.lower() in SUFFIXES)
-        files = [file for file in files if file.stem == "final"] or files
-        if len(files) > 1:
-            names = ", ".join(file.name for file in files[:5])
-            raise InputError(f"{path} holds several checkpoints ({names}). Name one of them.")
-        if not files:
-            return None
-        (path,) = files
-    weights = Weights.read(path)
-    return TDMPC2Checkpoint(weights) if layout.recognise(weights) else None

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wmaudit.core.maths import symexp
+
 IMAGE_SIDE = 64
 MAX_SHIFT = 3
 CONVOLUTIONS = ((7, 2), (5, 2), (3, 2), (3, 1))  # kernel, stride
@@ -32,14 +34,6 @@ class Architecture:
     @property
     def latent(self) -> int:
         return self.encoder[-1] * (16 if self.pixels else 1)  # the last feature map is 4 x 4
-
-
-def symlog(x: Tensor) -> Tensor:
-    return x.sign() * x.abs().log1p()
-
-
-def symexp(x: Tensor) -> Tensor:
-    return x.sign() * x.abs().expm1()
 
 
 def mish(x: Tensor) -> Tensor:

@@ -1,0 +1,35 @@
+"""The user's own code, named on the command line. No name from a file ever comes here."""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+import sys
+from importlib import metadata
+from typing import Any
+
+from wmaudit.core.errors import InputError
+
+GROUP = "wmaudit.agents"
+
+
+def is_factory(name: str) -> bool:
+    return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
+
+
+def installed() -> dict[str, str]:
+    """The agents that packages offer as entry points, each with its `module:factory`."""
+    return {entry.name: entry.value for entry in metadata.entry_points(group=GROUP)}
+
+
+def call(name: str) -> Any:
+    """The result of `module:factory`. The module may lie in the working folder."""
+    if "" not in sys.path:
+        sys.path.append("")
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(f"{name} cannot be imported: {error}.") from None
+    if not callable(factory):
+        raise InputError(f"{name} is a {type(factory).__name__}, not a function to call.")
+    return factory()

@@ -1,0 +1,1 @@
+"""DreamerV3 (Hafner et al.), as the official code and three PyTorch ports save it."""

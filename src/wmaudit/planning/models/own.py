@@ -1,0 +1,120 @@
+"""A user's own agent: an object with the Agent protocol, or any function that gives actions."""
+
+from __future__ import annotations
+
+import dataclasses
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from wmaudit.core.errors import InputError
+from wmaudit.core.noise import Noise
+from wmaudit.core.results import Kind, ModelFacts
+from wmaudit.core.runtime import Runtime
+from wmaudit.planning.agent import Agent, AgentInfo, State
+from wmaudit.planning.checkpoint import Workload
+from wmaudit.planning.envs import EnvSettings
+from wmaudit.planning.spec import Planner
+
+ACTING, IMAGINING = ("info", "initial", "observe", "act"), ("candidates", "imagine")
+
+
+@dataclasses.dataclass(frozen=True)
+class NoPlanner:
+    pass
+
+
+class Policy:
+    """A function from a batch of observations to a batch of actions."""
+
+    def __init__(self, function: Callable[[Tensor], Any], info: AgentInfo) -> None:
+        self.function, self.info = function, info
+
+    def initial(self, rows: int) -> State:
+        return {}
+
+    def observe(self, state: State, observation: Tensor, action: Tensor, noise: Noise) -> State:
+        return {"observation": observation}
+
+    def act(self, state: State, noise: Noise) -> tuple[Tensor, State]:
+        return torch.as_tensor(
+            self.function(state["observation"]), device=self.info.device
+        ).float(), {}
+
+
+def _modules(owner: Any) -> list[nn.Module]:
+    """The object's networks: itself, or those among its attributes."""
+    held = [owner, *getattr(owner, "__dict__", {}).values()]
+    return [module for each in held if isinstance(each, nn.Module) for module in each.modules()]
+
+
+class Evaluating:
+    """Calls an agent with its networks in evaluation mode, and leaves each mode as it was."""
+
+    def __init__(self, agent: Any, modules: list[nn.Module]) -> None:
+        self._agent, self._modules, self.info = agent, modules, agent.info
+
+    def __getattr__(self, name: str) -> Any:
+        return partial(self._call, getattr(self._agent, name))
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        training = [module for module in self._modules if module.training]
+        for module in training:
+            module.training = False
+        try:
+            return method(*arguments)
+        finally:
+            for module in training:
+                module.training = True
+
+
+class OwnAgent:
+    """Stands where a checkpoint would. The object's `environment` says how it sees its task."""
+
+    kind: Kind = "planning"
+
+    def __init__(self, agent: Any, name: str) -> None:
+        self._agent, self._settings = agent, getattr(agent, "environment", None)
+        self._function = not hasattr(agent, "observe") and callable(agent)
+        missing = [part for part in ACTING if not hasattr(agent, part)]
+        if missing and not self._function:
+            raise InputError(
+                f"{name} is a {type(agent).__name__} without {', '.join(missing)}. Give a function "
+                "from observations to actions, or an object as in docs/own-agent.md."
+            )
+        if not isinstance(self._settings, EnvSettings | None):
+            raise InputError(f"The environment of {name} must be a wmaudit.EnvSettings.")
+        self.task = self._settings and self._settings.task
+        imagines = all(hasattr(agent, part) for part in IMAGINING)
+        self.facts = ModelFacts(
+            name=name,
+            family="own",
+            digest="",
+            facts={"can": "act and imagine" if imagines else "act only"},
+            assumed={} if self._settings else {"environment": "64×64 RGB, action repeat 1"},
+        )
+
+    def environment(self, task: str) -> EnvSettings:
+        return dataclasses.replace(self._settings or EnvSettings(task), task=task)
+
+    def planner(self, overrides: Planner) -> NoPlanner:
+        if given := overrides.given():
+            raise InputError(f"Your own agent has its own planner; planner.{min(given)} is unused.")
+        return NoPlanner()
+
+    def agent(self, workload: Workload, planner: NoPlanner, runtime: Runtime) -> Agent:
+        # Code can change without a trace, so no audit of it reuses an earlier one's results.
+        self.facts = self.facts.model_copy(update={"digest": f"unsaved-{uuid.uuid4().hex}"})
+        agent = self._agent
+        modules = _modules(getattr(agent, "__self__", agent))
+        if self._function:
+            devices = (p.device for module in modules for p in module.parameters())
+            device = next(devices, torch.device("cpu"))
+            agent = Policy(agent, AgentInfo(workload.actions, device=device))
+        if not isinstance(agent.info, AgentInfo):
+            raise InputError(f"The info of {self.facts.name} must be a wmaudit.AgentInfo.")
+        return cast(Agent, Evaluating(agent, modules))
