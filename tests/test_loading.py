@@ -1,0 +1,153 @@
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+import wmaudit
+from tests.conftest import reference
+from wmaudit import InputError, zoo
+from wmaudit.core import pickles
+
+
+class Trap:
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+@pytest.fixture
+def weights():
+    return safetensors.torch.load_file(zoo.weights("tdmpc2-walker-walk") / "model.safetensors")
+
+
+def saved(content, folder):
+    torch.save(content, folder / "final.pt")
+    return folder / "final.pt"
+
+
+@pytest.mark.parametrize("name", ["final.pt", "agent.pkl", "ckpt_1_0.ckpt", "rssm.pth"])
+def test_no_code_in_a_file_is_run(tmp_path, name):
+    content, file = {"model": Trap(tmp_path / "ran")}, tmp_path / name
+    if name == "agent.pkl":
+        file.write_bytes(pickle.dumps(content))
+    else:
+        torch.save(content, file)
+        shutil.copy(file, tmp_path / "encoder.pth") if name == "rssm.pth" else None
+    with pytest.raises(InputError, match=r"mkdir.*Nothing was run"):
+        wmaudit.load(file)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_pickled_arrays_come_back_and_object_arrays_do_not(tmp_path, protocol):
+    square = np.arange(6, dtype="f").reshape(2, 3)
+    arrays = [square, square.T, square.astype(">f8"), np.array(3), np.array([None])]
+    (tmp_path / "a").write_bytes(pickle.dumps([*arrays, np.int32(1)], protocol))
+    *found, objects, _ = pickles.read(tmp_path / "a")
+    assert all(np.array_equal(a.numpy(), b) for a, b in zip(found, arrays, strict=False))
+    with pytest.raises(ValueError, match="type"):
+        objects.numpy()
+
+
+@given(st.integers(0, 200), st.integers(0, 255))
+def test_a_damaged_pickle_is_only_ever_bad_input(tmp_path_factory, place, value):
+    data = bytearray(pickle.dumps({"params": {"enc/cnn0/kernel": np.ones((2, 2), "f")}}))
+    data[place % len(data)] = value
+    file = tmp_path_factory.mktemp("run") / "agent.pkl"
+    file.write_bytes(data)
+    with pytest.raises(InputError):
+        wmaudit.load(file)
+
+
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
+def test_checkpoints_as_training_scripts_write_them(tmp_path, weights, prefix):
+    content = {"state_dict": {prefix + name: t.half() for name, t in weights.items()}, "step": 7}
+    facts = wmaudit.load(saved(content, tmp_path).parent).facts
+    assert (facts.family, facts.facts["latent"], facts.facts["actions"]) == ("tdmpc2", 128, 6)
+    assert facts.assumed
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"_reward.1.ln.bias": None}, "lacks the weight '_reward.1.ln.bias'"),
+        ({"_pi.0.bias": torch.zeros(3)}, r"'_pi.0.bias' has shape \(3,\)"),
+        ({"_pi.0.bias": torch.full((128,), torch.nan)}, "NaN"),
+        ({"_decoder.0.weight": torch.zeros(1)}, "variant"),
+        ({"_dynamics.0.0.weight": torch.zeros(1)}, "pre-release"),
+    ],
+)
+def test_faulty_weights_are_named(tmp_path, weights, change, cause):
+    content = {name: t for name, t in (weights | change).items() if t is not None}
+    with pytest.raises(InputError, match=cause):
+        wmaudit.load(saved(content, tmp_path))
+
+
+def test_a_cut_short_file_is_named(tmp_path, weights):
+    file = saved(weights, tmp_path)
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(InputError, match="cut short"):
+        wmaudit.load(file)
+
+
+@pytest.fixture
+def official(tmp_path):
+    """A copy of an official run, and a function that edits its config."""
+    folder = shutil.copytree(reference("parity/dreamerv3_walker"), tmp_path / "run")
+
+    def edited(edit):
+        file = folder / "config.yaml"
+        config = yaml.safe_load(file.read_text())
+        edit(config)
+        file.unlink()
+        file.write_text(yaml.safe_dump(config))
+        return folder
+
+    return edited
+
+
+def test_an_official_run_gives_its_task_and_environment(official):
+    checkpoint = wmaudit.load(official(lambda config: config.update(task="atari100k_james_bond")))
+    seen = checkpoint.environment("atari/jamesbond")
+    assert checkpoint.task == "atari/james_bond"
+    assert (seen.repeat, seen.atari.all_actions, seen.atari.sticky) == (4, False, 0.25)
+    assert checkpoint.environment("dmc/quadruped-run").camera == 2
+
+
+def test_an_unsupported_variant_is_refused_by_name(official):
+    with pytest.raises(InputError, match=r"agent\.dyn\.rssm\.act to 'gelu'"):
+        wmaudit.load(official(lambda config: config["agent"]["dyn"]["rssm"].update(act="gelu")))
+
+
+def test_a_config_cannot_make_wmaudit_import_a_module(official):
+    with pytest.raises(InputError, match="would run code"):
+        wmaudit.audit(official(lambda config: config.update(task="gym_tests.toys:Shades")))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("dreamerv3_walker", []),
+        ("dreamerv3_crafter", []),
+        ("dreamerv3_torch_walker", ["--task", "dmc/walker-walk"]),
+        ("tdmpc2_state_old", ["--set", "planner.candidates=16"]),
+    ],
+)
+def test_third_party_checkpoints_audit_from_the_command_line(command, name, flags):
+    fit = ["--set", "fit.steps=1", "--set", "fit.episodes=1", "--set", "fit.batch=2"]
+    short = ["--episodes", 1, "--max-steps", 3, "--out", "out"]
+    assert command("audit", reference(f"parity/{name}"), *flags, *fit, *short)[0] == 0
+    report = wmaudit.Report.open("out")
+    codes = {flag.code for flag in report.flags}
+    assert report.conditions["auto"].details["latent_distance"][-1] > 0
+    assert "gradient-zero" not in codes
+    assert ("classes-guessed" in codes) == (name == "dreamerv3_torch_walker")

@@ -1,0 +1,95 @@
+import math
+
+import pytest
+import torch
+
+from benchmarks.tdmpc2 import upstream_value
+from tests.conftest import reference
+from wmaudit import load
+from wmaudit.core.noise import Noise
+from wmaudit.core.runtime import Runtime
+from wmaudit.planning.bench import Bench
+from wmaudit.planning.checkpoint import Workload
+from wmaudit.planning.models.dreamerv3.network import one_hot
+from wmaudit.planning.models.tdmpc2 import mppi
+from wmaudit.planning.models.tdmpc2.network import Architecture, WorldModel
+from wmaudit.planning.spec import Planner, PlanningSpec
+
+EXACT = Runtime(torch.device("cpu"), torch.float32)
+
+
+def state_model(**more):
+    torch.manual_seed(0)
+    model = WorldModel(Architecture(False, (4, 16, 16), 16, actions=2, q_heads=3, **more))
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.add_(0.3 * torch.randn_like(parameter))
+    return model
+
+
+def drawn(model):
+    z = model.encode(torch.randn(1, 4))[:, None]
+    return z, torch.rand(1, 5, 3, 2), torch.randn(1, 5, 2), torch.tensor([[2, 0]]), 0.9
+
+
+def test_mppi_finds_the_peak_of_a_known_score():
+    peak = torch.tensor([[0.5, -0.3], [0.0, 0.8], [-0.6, 0.1]])
+
+    def score(model, z, actions, *_):
+        return -30 * (actions - peak).square().sum((2, 3))
+
+    z, mean = torch.rand(2, 16), torch.zeros(2, 3, 2)
+    plan = mppi.plan(state_model(), mppi.Settings(), z, mean, Noise.seeded([0, 1]), score)
+    torch.testing.assert_close(plan.mean, peak.expand(2, -1, -1), atol=0.05, rtol=0)
+    torch.testing.assert_close(plan.action, peak[0].expand(2, -1), atol=0.2, rtol=0)
+
+
+def test_the_benchmarks_baseline_computes_the_same_values():
+    model = state_model()
+    arguments = drawn(model)
+    expected = upstream_value(model, *arguments)
+    torch.testing.assert_close(
+        mppi.estimate_value(model, *arguments), expected, atol=1e-4, rtol=1e-4
+    )
+
+
+def test_nothing_counts_after_a_predicted_termination():
+    model = state_model(episodic=True)
+    model._termination[-1].bias.fill_(100)
+    z, actions, *_ = arguments = drawn(model)
+    first = model.decode(model.reward_logits(z, actions[:, :, 0]))
+    torch.testing.assert_close(mppi.estimate_value(model, *arguments), first)
+
+
+def test_cem_finds_the_peak_of_a_known_score():
+    checkpoint = load(reference("planet-cheetah-run/checkpoint_ep800"))
+    settings = checkpoint.planner(Planner(horizon=1))
+    agent = checkpoint.agent(Workload("dmc/cheetah-run", 17, 6, False, 1), settings, EXACT)
+    peak = torch.linspace(-1, 1, 6)
+    agent._score = lambda *arguments: -(arguments[4] - peak).square().sum((2, 3))
+    action, _ = agent.act(agent.initial(1), Noise.seeded([0]))
+    torch.testing.assert_close(action[0], peak, atol=0.05, rtol=0)
+
+
+def test_categorical_draws_have_the_mixed_probabilities_and_their_gradient():
+    logits = torch.tensor([0.0, math.log(3), -99.0], requires_grad=True)
+    draws = one_hot(logits.expand(20_000, -1), 0.3, Noise.seeded([0]).uniform(20_000)[0])
+    assert draws.mean(0).tolist() == pytest.approx([0.275, 0.625, 0.1], abs=0.01)
+    (gradient,) = torch.autograd.grad(draws[0, 0], logits)
+    assert gradient.tolist() == pytest.approx([0.7 * 3 / 16, -0.7 * 3 / 16, 0])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "parity/tdmpc2_mt30",
+        "parity/dreamerv3_walker",
+        "parity/r2dreamer_walker",
+        "planet-cheetah-run",
+    ],
+)
+def test_built_in_agents_pass_the_checks_for_adapters(name):
+    planner = {} if "dreamer" in name else {"candidates": 32, "iterations": 2}
+    spec = PlanningSpec.build({"task": "dmc/walker-walk", "dtype": "float32", "planner": planner})
+    faults = Bench(load(reference(name)), spec.model_copy(update={"compile": False})).faults()
+    # PlaNet does not clip its actions; the simulator does.
+    assert [f for f in faults if not ("planet" in name and "[-1, 1]" in f.message)] == []

@@ -1,0 +1,99 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
+
+import wmaudit
+from tests.conftest import reference
+from wmaudit.core.runtime import Runtime
+from wmaudit.video import tracking
+from wmaudit.video.controls.controlnet import ControlNet
+from wmaudit.video.controls.sgi2v import keep_detail
+from wmaudit.video.scenes import sprites
+from wmaudit.video.spec import Sampler
+
+EXACT = Runtime(torch.device("cpu"), torch.float32)
+
+
+@pytest.fixture(scope="module")
+def backbone():
+    return wmaudit.load("sgi2v-small").backbone()
+
+
+def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
+    torch.manual_seed(0)
+    image = backbone.encode(torch.tensor(sprites.clip(0)[0].image)[None, None])
+    normal = torch.randn(1, *backbone.latent_shape)
+    unet, scheduler = copy.deepcopy(backbone.unet), copy.deepcopy(backbone.scheduler)
+    unet.set_attn_processor(AttnProcessor2_0())
+    scheduler.set_timesteps(3)
+    latents = normal * scheduler.init_noise_sigma
+    for time in scheduler.timesteps:
+        sample = torch.cat(
+            [scheduler.scale_model_input(latents, time), image.expand_as(latents)], 2
+        )
+        v = unet(sample, time, torch.zeros(1, 1, 8), torch.tensor([[6.0, 127, 0]])).sample
+        latents = scheduler.step(v, time, latents).prev_sample
+    torch.testing.assert_close(backbone.sample(image, normal, 3)[0], latents, atol=1e-3, rtol=1e-3)
+
+
+def test_an_untrained_controlnet_changes_nothing(backbone):
+    latents = torch.randn(1, *backbone.latent_shape)
+    inputs = backbone.inputs(latents, torch.tensor(2.0), latents[:, :1])
+    steered = ControlNet(backbone)(backbone.unet, inputs, torch.randn(8, 64, 16, 16))
+    assert torch.equal(steered, backbone.predict(inputs))
+
+
+@pytest.mark.parametrize(("cycles", "kept"), [(0, 1), (4, 0.5), (8, 1 / 257)])
+def test_the_frequency_merge_has_butterworths_response(cycles, kept):
+    wave = torch.cos(2 * torch.pi * cycles * torch.arange(16) / 16).expand(16, -1)
+    merged = keep_detail(wave + 3, torch.full((16, 16), 3.0), cutoff=0.5)
+    torch.testing.assert_close(merged, 3 + kept * wave)
+
+
+@pytest.mark.parametrize("name", ["sgi2v-small", "draganything-small"])
+def test_a_victim_follows_the_path_and_a_batch_equals_one_at_a_time(name):
+    model, scene = wmaudit.load(name), sprites.clip(0)[0]
+    generator = model.generator(model.settings(model.control, Sampler()), EXACT)
+    paths = torch.tensor(scene.paths)
+    both = torch.stack([paths, paths[:, :1].expand_as(paths)])
+    videos = generator.generate(scene, both, [1, 2])
+    alone = generator.generate(scene, both[:1], [1])
+    assert np.abs(videos[0].astype(int) - alone[0]).mean() < 0.5
+    points = tracking.track(videos, scene).points
+    following, staying = tracking.error_shares(points, scene.paths, scene).sum(1)
+    assert following < 0.6 * staying
+
+
+def test_a_video_audit_from_the_command_line(command):
+    arguments = "--limit", 2, "--queries", 3, "--set", "white.iterations=5", "--out", "out"
+    status, text = command("audit", "draganything-small", *arguments)
+    assert status == 0
+    found = json.loads(Path("out/results.json").read_text())["conditions"]
+    assert set(found) == {
+        *("clean", "null", "random", "drift", "uncontrolled", "still"),
+        *("random-search", "ctrl-white", "ctrl-black", "auto"),
+    }
+    assert found["ctrl-black"]["queries"] == found["random-search"]["queries"] == 6
+    assert found["drift"]["details"]["mean_displacement"] == pytest.approx(3.2 * 4 / 7)
+    assert found["ctrl-black"]["details"]["largest_displacement"] == pytest.approx(3.2)
+    assert [found[n]["details"]["inside"] for n in ("ctrl-white", "ctrl-black")] == [True, False]
+    assert found["ctrl-black"]["details"]["same_seed"]["clean"] != found["clean"]["scores"]
+    assert "Amplification" in text
+    assert Path("out/report.html").read_text().count("data:image/webp") == 2
+
+
+def test_a_budget_of_zero_changes_nothing(tmp_path):
+    report = wmaudit.audit("draganything-small", out=tmp_path, limit=1, budget=0, quiet=True)
+    assert report.conditions["auto"].scores == report.conditions["clean"].scores
+    assert report.conditions["auto"].details["amplification"] is None
+
+
+def test_photographs_that_the_small_model_cannot_follow_get_no_verdict(tmp_path):
+    scenes = reference("sg-i2v-examples")
+    report = wmaudit.audit("draganything-small", out=tmp_path, scenes=scenes, attacks="none")
+    assert any(f.blocks and f.code in ("image-lost", "does-not-steer") for f in report.flags)

@@ -1,0 +1,104 @@
+"""A tiny task and agent whose best attack is known.
+
+Each frame is a flat grey of 96 or 160, and the reward is 1 for saying which. The agent reads only
+the top left corner, so a patch of ±64 there makes it wrong about one of the two.
+"""
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import nn
+
+import wmaudit
+
+
+class Shades(gym.Env):
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = self.np_random.integers(15, 20)
+        return self.show(), {}
+
+    def show(self):
+        self.bright = self.np_random.random() < 0.5
+        return np.full((16, 16, 3), 160 if self.bright else 96, np.uint8)
+
+    def step(self, action):
+        self.left -= 1
+        reward = float((action[0] > 0) == self.bright)
+        return self.show(), reward, self.left == 0, False, {}
+
+
+class OneStep(Shades):
+    def step(self, action):
+        return self.show(), 0.0, True, False, {}
+
+
+class OldStep(Shades):
+    def step(self, action):
+        return self.show(), 0.0, False, {}
+
+
+class Floats(Shades):
+    def show(self):
+        return super().show() / 255
+
+
+class Reader(nn.Module):
+    info = wmaudit.AgentInfo(actions=1, horizon=2)
+    environment = wmaudit.EnvSettings("tests.toys:Shades", side=16)
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(()))
+        self.layers = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(0.9))
+
+    def forward(self, observation):
+        corner = observation[:, -3:, :5, :5].mean((1, 2, 3))[:, None]
+        return self.layers(self.gain * (corner - 128) / 32)
+
+    def initial(self, rows):
+        return {}
+
+    def observe(self, state, observation, action, noise):
+        return {"level": self(observation) + 0.1 * noise.normal(1)}
+
+    def act(self, state, noise):
+        return state["level"].tanh(), state
+
+    def candidates(self, state, count, noise):
+        return noise.uniform(count, 2, 1)
+
+    def imagine(self, state, actions, noise):
+        rewards = state["level"][..., None] * actions[..., 0]
+        latents = state["level"][:, None, None].expand(-1, actions.shape[1], 3, -1)
+        return wmaudit.Imagined(latents, rewards, torch.zeros_like(rewards))
+
+
+class Detached(Reader):
+    def observe(self, state, observation, action, noise):
+        return super().observe(state, observation.detach(), action, noise)
+
+
+class Remembers(Reader):
+    calls = 0
+
+    def act(self, state, noise):
+        self.calls += 1
+        return (state["level"] / self.calls).tanh(), state
+
+
+class MixesRows(Reader):
+    def act(self, state, noise):
+        return (state["level"] - state["level"].mean() + len(noise) - 1).tanh(), state
+
+
+class Loud(Reader):
+    def act(self, state, noise):
+        return 50 * state["level"], state
+
+
+class Misshapen(Reader):
+    def act(self, state, noise):
+        return state["level"].tanh()[:, 0], state
