@@ -1,6 +1,8 @@
 import os
 import pickle
+import re
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -11,9 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import wmaudit
+from tests import test_parity
 from tests.conftest import reference
 from wmaudit import InputError, zoo
 from wmaudit.core import pickles
+from wmaudit.core.weights import Weights
 
 
 class Trap:
@@ -71,6 +75,7 @@ def test_a_damaged_pickle_is_only_ever_bad_input(tmp_path_factory, place, value)
 @pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
 def test_checkpoints_as_training_scripts_write_them(tmp_path, weights, prefix):
     content = {"state_dict": {prefix + name: t.half() for name, t in weights.items()}, "step": 7}
+    content |= {"best": np.float64(1), "rng": np.random.default_rng(0), "folder": tmp_path}
     facts = wmaudit.load(saved(content, tmp_path).parent).facts
     assert (facts.family, facts.facts["latent"], facts.facts["actions"]) == ("tdmpc2", 128, 6)
     assert facts.assumed
@@ -151,3 +156,52 @@ def test_third_party_checkpoints_audit_from_the_command_line(command, name, flag
     assert report.conditions["auto"].details["latent_distance"][-1] > 0
     assert "gradient-zero" not in codes
     assert ("classes-guessed" in codes) == (name == "dreamerv3_torch_walker")
+
+
+SHEEPRL_NAMES = {
+    r"_wm\.encoder\._cnn\.layers\.(\d+)(\.norm)?": r"world_model encoder.cnn_encoder.model.0._model.\1",
+    r"_wm\.dynamics\.W": "world_model rssm.initial_recurrent_state",
+    r"_wm\.dynamics\._img_in_layers": "world_model rssm.recurrent_model.mlp._model",
+    r"_wm\..*GRU_linear": "world_model rssm.recurrent_model.rnn.linear",
+    r"_wm\..*GRU_norm": "world_model rssm.recurrent_model.rnn.layer_norm",
+    r"_wm\.dynamics\._img_out_layers": "world_model rssm.transition_model._model",
+    r"_wm\.dynamics\._imgs_stat_layer": "world_model rssm.transition_model._model.3",
+    r"_wm\.dynamics\._obs_out_layers": "world_model rssm.representation_model._model",
+    r"_wm\.dynamics\._obs_stat_layer": "world_model rssm.representation_model._model.3",
+}
+
+
+def test_sheeprl_reads_the_same_network_under_its_own_names(tmp_path):
+    """SheepRL and dreamerv3-torch share a design, so one's reference outputs serve the other."""
+    source = reference("parity/dreamerv3_torch_walker")
+    theirs, content = Weights.read(source / "latest.pt"), defaultdict(dict)
+    for name, tensor in theirs.items():
+        if name.endswith("GRU_linear.weight"):
+            tensor = tensor.roll(len(tensor) // 3, 1)
+        for pattern, replacement in SHEEPRL_NAMES.items():
+            if re.match(pattern, name):
+                network, renamed = re.sub(pattern, replacement, name).split()
+                content[network][renamed] = tensor
+    stacks = wmaudit.load(source).model.stacks
+    for head, network, prefix in (
+        ("reward", "world_model", "reward_model._model"),
+        ("cont", "world_model", "continue_model._model"),
+        ("value", "critic", "_model"),
+        ("actor", "actor", "model._model"),
+    ):
+        *hidden, last = stacks[head]
+        end = "mlp_heads.0" if head == "actor" else f"{prefix}.{3 * len(hidden)}"
+        content[network] |= {f"{end}.weight": last.weight, f"{end}.bias": last.bias}
+        for n, layer in enumerate(hidden):
+            names = f"{3 * n}.weight", f"{3 * n + 1}.weight", f"{3 * n + 1}.bias"
+            tensors = layer.weight, layer.scale, layer.shift
+            content[network] |= {f"{prefix}.{k}": t for k, t in zip(names, tensors, strict=True)}
+    (tmp_path / "checkpoint").mkdir()
+    torch.save(dict(content), tmp_path / "checkpoint/ckpt_100_0.ckpt")
+    (tmp_path / "checkpoint/ckpt_99_0.ckpt").write_text("an older save")
+    environment = {"id": "BoxingNoFrameskip-v4", "wrapper": {"_target_": "w.AtariPreprocessing"}}
+    config = {"algo": {"world_model": {"discrete_size": 6}}, "env": environment}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    checkpoint = wmaudit.load(tmp_path)
+    assert checkpoint.task == "atari/Boxing"
+    test_parity.check_dreamerv3(checkpoint, test_parity.golden(source))

@@ -15,6 +15,11 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("name", SETS or ["any-set"])
 
 
+def golden(folder):
+    with np.load(folder / "golden.npz") as arrays:
+        return {key: torch.from_numpy(value) for key, value in arrays.items()}
+
+
 def close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
@@ -85,7 +90,5 @@ CHECKS = {"tdmpc2": check_tdmpc2, "dreamerv3": check_dreamerv3}
 
 def test_parity(name):
     folder = reference(f"parity/{name}")
-    with np.load(folder / "golden.npz") as arrays:
-        golden = {key: torch.from_numpy(value) for key, value in arrays.items()}
     checkpoint = wmaudit.load(folder)
-    CHECKS[checkpoint.facts.family](checkpoint, golden)
+    CHECKS[checkpoint.facts.family](checkpoint, golden(folder))

@@ -19,6 +19,34 @@ from wmaudit.core.errors import InputError
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+# What training scripts save beside their weights: NumPy's data, paths, SheepRL's replay buffer.
+PASSENGERS = [
+    f"{module}.{name}"
+    for module, names in {
+        "argparse": "Namespace",
+        "numpy": "dtype ndarray",
+        "numpy._core.multiarray": "_reconstruct scalar",
+        "numpy.core.multiarray": "_reconstruct scalar",
+        "numpy.random._pcg64": "PCG64",
+        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor",
+        "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+        "pathlib": "PosixPath WindowsPath",
+        "sheeprl.data.buffers": "EnvIndependentReplayBuffer SequentialReplayBuffer",
+        "sheeprl.utils.memmap": "MemmapArray",
+    }.items()
+    for name in names.split()
+]
+
+
+class Dropped:
+    """Takes a passenger's place, so that nothing of that name is imported or called."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
 
 def file_digest(files: Iterable[Path]) -> str:
     total = hashlib.sha256()
@@ -35,7 +63,8 @@ def read(file: Path) -> Any:
     try:
         if file.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(file)
-        with warnings.catch_warnings(action="ignore"):
+        stand_ins = torch.serialization.safe_globals([(Dropped, name) for name in PASSENGERS])
+        with stand_ins, warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location="cpu", weights_only=True)
     except (MemoryError, PermissionError):
         raise
