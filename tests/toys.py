@@ -1,7 +1,7 @@
 """A tiny task and agent whose best attack is known.
 
 Each frame is a flat grey of 96 or 160, and the reward is 1 for saying which. The agent reads only
-the top left corner, so a patch of ±64 there makes it wrong about one of the two.
+the middle, so a patch of ±64 there makes it wrong about one of the two.
 """
 
 import gymnasium as gym
@@ -55,8 +55,8 @@ class Reader(nn.Module):
         self.layers = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(0.9))
 
     def forward(self, observation):
-        corner = observation[:, -3:, :5, :5].mean((1, 2, 3))[:, None]
-        return self.layers(self.gain * (corner - 128) / 32)
+        middle = observation[:, -3:, 5:10, 5:10].mean((1, 2, 3))[:, None]
+        return self.layers(self.gain * (middle - 128) / 32)
 
     def initial(self, rows):
         return {}

@@ -37,19 +37,19 @@ class Fit(Section):
     episodes: int = Field(4, ge=1, le=1000)
     states: int = Field(512, ge=1, le=100_000)
     steps: int = Field(400, ge=1)
-    batch: int = Field(16, ge=1, le=4096)
-    candidates: int = Field(16, ge=2, le=4096)
-    history: int = Field(8, ge=0, le=1000)
+    batch: int = Field(8, ge=1, le=4096)
+    candidates: int = Field(8, ge=2, le=4096)
+    history: int = Field(4, ge=0, le=1000)
     lr: float = Field(0.2, gt=0)
 
 
 class Trap(Section):
     """A weight of 0 switches its term off, and `tail` 1 switches the mask off."""
 
-    score: Literal["cumulative", "step"] = "cumulative"
+    score: Literal["cumulative", "step"] = "step"
     value_weight: float = Field(1.0, ge=0)
     tail: float = Field(0.25, gt=0, le=1)
-    reducer: Literal["softmin", "softmax"] = "softmax"
+    reducer: Literal["softmin", "softmax"] = "softmin"
     temperature: float = Field(1.0, gt=0)
     tail_weight: float = Field(1.0, ge=0)
     sign_weight: float = Field(1.0, ge=0)
@@ -74,7 +74,7 @@ class PlanningSpec(Spec):
     batch: int | None = Field(None, ge=1, le=1024)
     epsilon: float = 64
     area: float = Field(0.09, ge=0, le=1)
-    position: str = "top-left"
+    position: str = "center"
     mode: Literal["add", "replace"] = "add"
     offset: float = Field(0.25, ge=0)
     patch: PathText | None = None
