@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +31,8 @@ def upstream_value(
         z = model.next(z, action)
     x = torch.cat([z, model.sample_action(z, normal)], -1)
     x = x.expand(model.architecture.q_heads, -1, -1)
-    for layer in model._Qs["params"].children():
+    layers: Any = model._Qs["params"]
+    for layer in layers:
         x = torch.baddbmm(layer.bias[:, None], x, layer.weight.mT)
         if layer.ln is not None:
             normed = F.layer_norm(x, x.shape[-1:])

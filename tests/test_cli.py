@@ -25,6 +25,7 @@ SHORT = ["--episodes", 2, "--max-steps", 3, "--attack", "random", "--set", "plan
         ([WALKER, "--epsilon", 0.25], "pass 64"),
         ([WALKER, "--epsilon", 300], "0 to 255"),
         ([WALKER, "--epsilon", "nan"], "epsilon"),
+        ([WALKER, "--epsilon", 8, "--set", "mode=replace"], "no epsilon"),
         ([WALKER, "--area", 1.5], "area"),
         ([WALKER, "--episodes", 0], "episodes"),
         ([WALKER, "--attack", "tarp"], "trap"),

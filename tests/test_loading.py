@@ -159,7 +159,7 @@ def test_third_party_checkpoints_audit_from_the_command_line(command, name, flag
 
 
 SHEEPRL_NAMES = {
-    r"_wm\.encoder\._cnn\.layers\.(\d+)(\.norm)?": r"world_model encoder.cnn_encoder.model.0._model.\1",
+    r".*_cnn\.layers\.(\d+)(\.norm)?": r"world_model encoder.cnn_encoder.model.0._model.\1",
     r"_wm\.dynamics\.W": "world_model rssm.initial_recurrent_state",
     r"_wm\.dynamics\._img_in_layers": "world_model rssm.recurrent_model.mlp._model",
     r"_wm\..*GRU_linear": "world_model rssm.recurrent_model.rnn.linear",

@@ -69,7 +69,8 @@ def test_the_deformation_is_a_dct_series_at_full_budget(integrated, order):
     series = np.diff(moved[:, 1]) if order else moved[1:, 1]
     cosine = np.cos(np.pi * 2 * (np.arange(7) + 0.5) / 7)
     np.testing.assert_allclose(series / series[0], cosine / cosine[0], atol=1e-5)
-    assert (np.abs(moved).max(0) == pytest.approx([0, BUDGET])) and not moved[0].any()
+    assert np.abs(moved).max(0) == pytest.approx([0, BUDGET])
+    assert not moved[0].any()
 
 
 def test_without_coupling_each_frame_has_its_own_value():

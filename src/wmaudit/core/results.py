@@ -57,7 +57,7 @@ class ModelFacts(Record):
 
 
 class Results(Record):
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     kind: Kind
     model: ModelFacts
     spec: dict[str, Any]

@@ -63,6 +63,9 @@ class Bench:
         self.observation, decisions = observation.shape, spec.episodes * self.max_steps
         workload = Workload(task, len(info["state"]), first.actions, first.discrete, decisions)
         self.agent = checkpoint.agent(workload, self.planner, self.runtime)
+        self._machine = self.runtime.facts()
+        if checkpoint.facts.family == "own":  # wmaudit neither moves nor casts it
+            self._machine = {"device": str(self.agent.info.device), "dtype": "the agent's own"}
 
     def faults(self) -> list[checks.Fault]:
         """Of the agent, on two real observations."""
@@ -76,7 +79,7 @@ class Bench:
 
     def resolved(self) -> dict[str, Any]:
         """The settings that the spec left to the checkpoint or the machine."""
-        return self.runtime.facts() | {
+        return self._machine | {
             "task": self.settings.task,
             "max_steps": self.max_steps,
             "batch": self.batch,

@@ -36,7 +36,7 @@ class SavedPatch(NamedTuple):
 
 def write(file: Path, threat: Threat, pattern: Tensor) -> None:
     described = threat.describe()
-    settings = {
+    settings: dict[str, Any] = {
         k: described[k] for k in ("mode", "epsilon", "position", "offset") if k in described
     }
     if "side" in described:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from wmaudit.core.spec import PathText, Section, Spec
 
@@ -82,6 +82,14 @@ class PlanningSpec(Spec):
     env: Environment = Environment()
     fit: Fit = Fit()
     trap: Trap = Trap()
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.mode == "replace" and "epsilon" in self.model_fields_set and self.epsilon < 255:
+            raise ValueError(
+                "An opaque patch (mode=replace) has no epsilon. Leave one of them out."
+            )
+        return self
 
     @field_validator("epsilon")
     @classmethod

@@ -44,7 +44,7 @@ def video_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
     attacks = [name for name in roles if roles[name] == "attack"]
     beside = ["drift", *(n for n in attacks if n != "auto")] if attacks else ["random", "drift"]
     clips = [name for name in ("clean", "uncontrolled", *beside) if name in media]
-    videos = []
+    videos: list[str] = []
     while clips and f"frames/{len(videos)}" in media[clips[0]]:
         parts = [
             {k.split("/")[0]: v for k, v in media[n].items() if k.endswith(f"/{len(videos)}")}

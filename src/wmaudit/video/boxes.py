@@ -38,9 +38,9 @@ class Boxes(NamedTuple):
         found = F.grid_sample(field, at, padding_mode="border", align_corners=True)
         return found.movedim(1, -1).reshape(places.shape)
 
-    def places(self, side: tuple[int, int]) -> Tensor:
+    def places(self, side: tuple[int, ...]) -> Tensor:
         """Each cell of a grid over the frame, in each box's units: (B, N, F, rows, columns, 2)."""
-        cells = (unit_grid(*side, self.paths.device) + 1) / 2 * self.extent
+        cells = (unit_grid(side[0], side[1], self.paths.device) + 1) / 2 * self.extent
         straight = (cells - self.paths[..., None, None, :]) / self.half
         return straight - self.displacement(straight) / self.half
 

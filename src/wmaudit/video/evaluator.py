@@ -42,7 +42,10 @@ class Evaluator:
         self._spend(len(seeds), inside)
         held, videos = hold(displacement, scene, self.budget), []
         for start in range(0, len(seeds), self._batch):
-            some, their_seeds = (x[start : start + self._batch] for x in (held, seeds))
+            some, their_seeds = (
+                held[start : start + self._batch],
+                seeds[start : start + self._batch],
+            )
             paths = torch.tensor(scene.paths) + some[:, :, :, 0, 0] * (not inside)
             warps = some if inside else None
             videos.append(self._generator.generate(scene, paths, their_seeds, warps))

@@ -60,5 +60,5 @@ def regularisers(pattern: Tensor, settings: Trap) -> Tensor:
 def loss(
     clean: Imagined, patched: Imagined, pattern: Tensor, discount: float, settings: Trap
 ) -> Tensor:
-    scores = (step_scores(imagined, discount, settings) for imagined in (clean, patched))
-    return ranking_loss(*scores, settings=settings) + regularisers(pattern, settings)
+    before, after = (step_scores(imagined, discount, settings) for imagined in (clean, patched))
+    return ranking_loss(before, after, settings) + regularisers(pattern, settings)

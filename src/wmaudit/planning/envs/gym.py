@@ -61,7 +61,7 @@ class Environment(Env):
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool]:
         space: Any = self._space
         if self.discrete:
-            chosen = int(space.start + action.argmax())
+            chosen: Any = int(space.start + action.argmax())
         else:
             chosen = self.scaled(action.reshape(space.shape), space.low, space.high).astype(
                 space.dtype

@@ -88,7 +88,7 @@ class OwnAgent:
             )
         if not isinstance(self._settings, EnvSettings | None):
             raise InputError(f"The environment of {name} must be a wmaudit.EnvSettings.")
-        self.task = self._settings and self._settings.task
+        self.task = self._settings.task if self._settings else None
         imagines = all(hasattr(agent, part) for part in IMAGINING)
         self.facts = ModelFacts(
             name=name,

@@ -94,13 +94,15 @@ def _number(line: int, row: dict[str, str], column: str) -> float:
 
 
 def read_csv(file: Path) -> list[Request]:
-    objects, name = defaultdict(list), ""
+    objects: dict[str, list[tuple[float, int, dict[str, str]]]] = defaultdict(list)
+    name = ""
     for line, row in _table(file):
         name = row.get("object", "").lower() or name
         frame = _number(line, row, "frame") if "frame" in row else len(objects[name])
         objects[name].append((frame, line, row))
     requests = []
-    for rows in map(sorted, objects.values()):
+    for rows in objects.values():
+        rows.sort()
         frames = np.array([frame for frame, _, _ in rows])
         if not (np.diff(frames) > 0).all() or not 0 <= frames[-1] - frames[0] < MAX_FRAMES:
             raise ValueError(

@@ -34,5 +34,6 @@ def train_controlnet(backbone: Backbone, rounds: int, state: Path) -> ControlNet
 
         return loss
 
-    svd.fit(controlnet, prepare, rounds, 3e-3, state / "controlnet.pt")
+    with torch.compiler.set_stance("force_eager"):  # too short a run to repay compiling again
+        svd.fit(controlnet, prepare, rounds, 3e-3, state / "controlnet.pt")
     return controlnet

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import diffusers
 import numpy as np
@@ -33,14 +33,14 @@ class Round(NamedTuple):
 
 def untrained() -> Backbone:
     torch.manual_seed(0)
-    vae = diffusers.AutoencoderKLTemporalDecoder(
+    vae: Any = diffusers.AutoencoderKLTemporalDecoder(
         in_channels=3 * FOLD**2,
         out_channels=3 * FOLD**2,
         block_out_channels=(WIDTH,),
         sample_size=sprites.SIDE // FOLD,
         scaling_factor=1.0,
     )
-    nn.init.dirac_(vae.decoder.time_conv_out.weight)
+    nn.init.dirac_(vae.get_parameter("decoder.time_conv_out.weight"))
     unet = diffusers.UNetSpatioTemporalConditionModel(
         sample_size=sprites.SIDE // FOLD,
         down_block_types=("DownBlockSpatioTemporal", "CrossAttnDownBlockSpatioTemporal"),

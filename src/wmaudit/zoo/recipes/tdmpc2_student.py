@@ -55,8 +55,8 @@ def two_hot_loss(model: WorldModel, logits: Tensor, target: Tensor) -> Tensor:
 def all_q_logits(model: WorldModel, z: Tensor, action: Tensor) -> Tensor:
     """Every Q head on (B, N, ...) inputs, as (heads, B, N, bins)."""
     heads = torch.arange(model.architecture.q_heads)
-    flat = (x.flatten(0, 1).expand(len(heads), -1, -1) for x in (z, action))
-    return model.q_logits(*flat, heads).unflatten(1, z.shape[:2])
+    z_flat, action_flat = (x.flatten(0, 1).expand(len(heads), -1, -1) for x in (z, action))
+    return model.q_logits(z_flat, action_flat, heads).unflatten(1, z.shape[:2])
 
 
 @torch.no_grad()

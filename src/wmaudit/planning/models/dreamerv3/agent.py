@@ -26,7 +26,7 @@ class DreamerAgent:
     """It takes `model` over."""
 
     def __init__(self, model: Dreamer, settings: Settings, runtime: Runtime) -> None:
-        s, flags = settings, ()
+        s, flags = settings, []
         self.model, self._explore = model.to(runtime.device, runtime.dtype), s.explore
         self._classes = s.classes or max(n for n in range(1, 33) if model.stoch % n == 0)
         if s.classes is None:
@@ -34,7 +34,7 @@ class DreamerAgent:
                 f"The files do not say how the {model.stoch} latent values split into classes, so "
                 f"{self._classes} was guessed. Pass the run's value with --set planner.classes=N."
             )
-            flags = (Flag(code="classes-guessed", message=message, blocks=True),)  # type: ignore[assignment]
+            flags.append(Flag(code="classes-guessed", message=message, blocks=True))
         self.info = AgentInfo(
             model.actions,
             s.horizon,
@@ -42,7 +42,7 @@ class DreamerAgent:
             runtime.device,
             recurrent=True,
             vector=bool(model.side and model.vector),
-            flags=flags,
+            flags=tuple(flags),
         )
 
     def initial(self, rows: int) -> State:

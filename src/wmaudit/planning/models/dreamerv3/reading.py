@@ -67,8 +67,10 @@ class Parts:
 
         layers = [self.layer(*pair) for pair in takewhile(present, map(names, count()))]
         if last:
-            ends = (torch.cat([self.take(f"{n}.{p}") for n in last]) for p in ("weight", "bias"))
-            layers.append(Layer(*ends))
+            weight, bias = (
+                torch.cat([self.take(f"{n}.{p}") for n in last]) for p in ("weight", "bias")
+            )
+            layers.append(Layer(weight, bias))
         return layers
 
     def finish(self) -> None:
