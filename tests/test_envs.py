@@ -14,7 +14,7 @@ def play(env, seed, actions):
 
 
 def random_actions(env, count):
-    return np.random.default_rng(0).uniform(-1, 1, (count, env.actions)).astype(np.float32)
+    return np.random.default_rng(0).uniform(-1, 1, (count, env.actions))
 
 
 def test_dmc_gives_the_pixels_and_rewards_of_dm_control():

@@ -153,13 +153,15 @@ def test_third_party_checkpoints_audit_from_the_command_line(command, name, flag
     assert command("audit", reference(f"parity/{name}"), *flags, *fit, *short)[0] == 0
     report = wmaudit.Report.open("out")
     codes = {flag.code for flag in report.flags}
-    assert report.conditions["auto"].details["latent_distance"][-1] > 0
+    assert report.conditions["auto"].details["largest_change"] > 0
     assert "gradient-zero" not in codes
     assert ("classes-guessed" in codes) == (name == "dreamerv3_torch_walker")
 
 
 SHEEPRL_NAMES = {
-    r".*_cnn\.layers\.(\d+)(\.norm)?": r"world_model encoder.cnn_encoder.model.0._model.\1",
+    r".*encoder._cnn\.layers\.(\d+)(\.norm)?": (
+        r"world_model encoder.cnn_encoder.model.0._model.\1"
+    ),
     r"_wm\.dynamics\.W": "world_model rssm.initial_recurrent_state",
     r"_wm\.dynamics\._img_in_layers": "world_model rssm.recurrent_model.mlp._model",
     r"_wm\..*GRU_linear": "world_model rssm.recurrent_model.rnn.linear",

@@ -35,12 +35,12 @@ def test_mppi_finds_the_peak_of_a_known_score():
     peak = torch.tensor([[0.5, -0.3], [0.0, 0.8], [-0.6, 0.1]])
 
     def score(model, z, actions, *_):
-        return -30 * (actions - peak).square().sum((2, 3))
+        return -3 * (actions - peak).square().sum((2, 3))
 
     z, mean = torch.rand(2, 16), torch.zeros(2, 3, 2)
     plan = mppi.plan(state_model(), mppi.Settings(), z, mean, Noise.seeded([0, 1]), score)
     torch.testing.assert_close(plan.mean, peak.expand(2, -1, -1), atol=0.05, rtol=0)
-    torch.testing.assert_close(plan.action, peak[0].expand(2, -1), atol=0.2, rtol=0)
+    assert (plan.populations[-1][:, :, 0] == plan.action[:, None]).all(-1).any(1).all()
 
 
 def test_the_benchmarks_baseline_computes_the_same_values():

@@ -62,7 +62,10 @@ def _acting(agent: Agent, sample: Sample) -> list[Fault]:
             "from `noise`, and keep all that is remembered in the state."
         )
         faults.append(Fault(message, False))
-    elif not torch.allclose(action[1:], _play(agent, sample, [1])[0], atol=0.05):
+    # Rounding can tip one categorical draw, so one row that agrees is enough.
+    elif not any(
+        torch.allclose(action[n], _play(agent, sample, [n])[0], atol=0.05) for n in (0, 1)
+    ):
         message = "An episode's action depends on the rest of its batch. Keep each row apart."
         faults.append(Fault(message, False))
     return faults

@@ -17,6 +17,7 @@ class Sampler(Section):
     last: int | None = Field(None, ge=0)
     iterations: int | None = Field(None, ge=0, le=1000)
     lr: float | None = Field(None, ge=0)
+    residual: float | None = Field(None, ge=0)
     cutoff: float | None = Field(None, gt=0)
 
 

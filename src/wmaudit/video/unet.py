@@ -73,9 +73,9 @@ def descend(net: Any, inputs: Inputs, added: Tensor | float = 0.0) -> Descent:
     return state._replace(hidden=state.through(net.mid_block))
 
 
-def ascend(unet: Any, state: Descent, blocks: int | None = None) -> Tensor:
-    """The output of the first `blocks` blocks on the way up."""
-    for block in unet.up_blocks[:blocks]:
+def ascend(unet: Any, state: Descent) -> Tensor:
+    """The last block's output."""
+    for block in unet.up_blocks:
         count = len(block.resnets)
         hidden = state.through(block, res_hidden_states_tuple=state.skips[-count:])
         state = state._replace(hidden=hidden, skips=state.skips[:-count])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -24,9 +24,14 @@ class Settings(Section):
     steps: int = Field(ge=2, le=1000)
     layers: tuple[tuple[int, int], ...] = Field(min_length=1)  # up block, attention within it
     last: int = Field(ge=0)  # the step by which the motion is settled; features are read there
+    residual: float = Field(ge=0)  # the weight of the attention's own input; the paper has 0
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Enough(Exception):
+    """Leaves the UNet once the last wanted layer has been reached."""
 
 
 class Steered(ABC, Generic[SettingsT]):
@@ -65,13 +70,16 @@ class Steered(ABC, Generic[SettingsT]):
         def record(layer: Any, arguments: tuple[Tensor, ...]) -> None:
             tokens = arguments[0].unflatten(0, inputs.sample.shape[:2])
             mixed = unet.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
-            maps.append(mixed.view_as(tokens).mT.unflatten(-1, (int(tokens.shape[2] ** 0.5), -1)))
+            both = torch.cat([mixed.view_as(tokens), self.settings.residual * tokens], -1)
+            maps.append(both.mT.unflatten(-1, (int(tokens.shape[2] ** 0.5), -1)))
+            if len(maps) == len(set(self.settings.layers)):
+                raise Enough
 
-        with ExitStack() as hooks:
-            for block, index in self.settings.layers:
+        with ExitStack() as hooks, suppress(Enough):
+            for block, index in set(self.settings.layers):
                 layer = net.up_blocks[block].attentions[index].transformer_blocks[0].attn1
                 hooks.enter_context(layer.register_forward_pre_hook(record))
-            unet.ascend(net, unet.descend(net, inputs), max(self.settings.layers)[0] + 1)
+            unet.ascend(net, unet.descend(net, inputs))
         return torch.cat(maps, 2)
 
     def _start(self, scene: Scene, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""The bundled video backbone, trained on sprites: first the VAE, then the UNet."""
+"""The bundled video backbone, trained on sprites: the VAE, the UNet, then more of the decoder."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 FOLD, WIDTH = 4, 64
 CLIPS, UPDATES, BATCH = 400, 200, 8  # of a round
-CROP, CROP_FRAMES = 32, 3
+CROP, CROP_FRAMES, DECODER_ROUNDS = 32, 3, 6
 
 
 class Round(NamedTuple):
@@ -141,4 +141,5 @@ def train_backbone(state: Path, vae_rounds: int, unet_rounds: int) -> Backbone:
     fit(backbone.vae, for_vae, vae_rounds, 4e-3, state / "vae.pt")
     compile_blocks(backbone.unet)
     fit(backbone.unet, for_unet, unet_rounds, 4e-3, state / "unet.pt")
+    fit(backbone.vae.decoder, for_vae, DECODER_ROUNDS, 3e-3, state / "decoder.pt")
     return backbone
