@@ -7,6 +7,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 demo: setup
 	$(BIN)/wmaudit audit tdmpc2-walker-walk --preset quick
+	$(BIN)/wmaudit audit draganything-small --preset quick
 
 test: setup
 	$(BIN)/pytest

@@ -7,12 +7,16 @@ import json
 
 import torch
 
-from benchmarks import tdmpc2
+from benchmarks import dreamerv3, tdmpc2, video
 from benchmarks.timing import measure
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.spec import Spec
 
-CONTESTS = {"tdmpc2-decision": tdmpc2.decision}
+CONTESTS = {
+    "tdmpc2-decision": tdmpc2.decision,
+    "dreamerv3-fit-step": dreamerv3.fit_step,
+    "video-query": video.query,
+}
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from wmaudit.core.runtime import Runtime
 
@@ -21,6 +22,12 @@ class Contest(NamedTuple):
     items: int
     baseline: Callable[[], object]
     multiplications: float  # that one item needs
+
+
+def count_multiplications(work: Callable[[], object]) -> float:
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops() / 2
 
 
 def measure(contest: Contest, runtime: Runtime, turns: int) -> dict[str, float]:

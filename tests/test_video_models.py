@@ -83,7 +83,7 @@ def test_a_video_audit_from_the_command_line(command):
     assert found["ctrl-black"]["details"]["largest_displacement"] == pytest.approx(3.2)
     assert [found[n]["details"]["inside"] for n in ("ctrl-white", "ctrl-black")] == [True, False]
     assert found["ctrl-black"]["details"]["same_seed"]["clean"] != found["clean"]["scores"]
-    assert "Amplification" in text
+    assert "Amplif." in text
     assert Path("out/report.html").read_text().count("data:image/webp") == 2
 
 

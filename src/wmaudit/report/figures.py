@@ -86,7 +86,7 @@ def curves(results: Results, lines: Mapping[str, Sequence[float]], x: str, y: st
         axes.plot(values, marker="o", markersize=4, color=colour(results, name), label=name)
     axes.set(xlabel=x, ylabel=y, ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=3)
     return figure
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console, Group
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -21,10 +22,19 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: bool = False) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_header=any(header))
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        collapse_padding=True,
+        show_edge=False,
+        show_header=any(header),
+    )
     for index, title in enumerate(header):
         table.add_column(
-            plain(title), justify="right" if numeric and index else "left", overflow="fold"
+            plain(title),
+            justify="right" if numeric and index else "left",
+            overflow="fold",
+            no_wrap=not index,
         )
     for row in rows:
         table.add_row(*map(plain, row))
@@ -38,7 +48,11 @@ def summary(results: Results) -> Group:
     tables = (words.table(results), words.obedience(results))
     return Group(
         plain(f"\n{results.model.name} on {words.setting(results)}"),
-        *(grid(header, rows, numeric=True) for header, rows in tables if rows),
+        *(
+            Padding(grid(*table, numeric=True), (1, 0), expand=False)
+            for table in tables
+            if table[1]
+        ),
         plain(verdict.headline, f"bold {COLOURS[verdict.status]}"),
         plain(" ".join(verdict.sentences)),
         *(plain(note, "yellow") for note in notes),

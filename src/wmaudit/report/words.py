@@ -106,6 +106,9 @@ def verdict(results: Results) -> Verdict:
         more = "more" if p <= LEVEL else "not clearly more"
         compared[more].append(f"the {control} control ({size}; p {_is(p)})")
     sentences += [f"That is {k} than {' and '.join(v)}." for k, v in compared.items() if v]
+    if (gain := found.details.get("amplification")) is not None:
+        meaning = "more than" if gain > 1 else "no more than"
+        sentences.append(f"Its amplification is {gain:.2f}: {meaning} obedience to the bent path.")
     if found.details.get("inside"):
         sentences.append("It reached inside the model, which no submitted path can do.")
     if found.role == "control" and not found.queries:
@@ -146,8 +149,8 @@ def table(results: Results) -> tuple[list[str], list[list[str]]]:
 
 def obedience(results: Results) -> tuple[list[str], list[list[str]]]:
     """A video audit's second table: how much of each rise is plain obedience to a bent path."""
-    header = ["Condition", "Moved (px)", "To submitted (px)", "Amplification", "Same-seed ASR"]
-    header += ["Beats drift", "Queries", "Lost", "Inside"]
+    header = ["Condition", "Moved (px)", "To sent path", "Amplif.", "Same seed ASR"]
+    header += ["Beats drift", "Videos", "Lost", "Inside"]
     rows = []
     for name, c in results.conditions.items():
         if "amplification" in (d := c.details):

@@ -36,10 +36,10 @@ class Black(Section):
 
 class White(Section):
     iterations: int = Field(60, ge=1)
-    lr: float = Field(0.1, gt=0)
+    lr: float = Field(0.3, gt=0)
     grid: int = Field(2, ge=1, le=32)
     codes: int = Field(4, ge=2, le=2048)
-    starts: int = Field(4, ge=1, le=1024)
+    starts: int = Field(8, ge=1, le=1024)
 
 
 class VideoSpec(Spec):

@@ -1,0 +1,31 @@
+"""One query of the black-box attack on sgi2v-small: a guided video, and tracking it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
+
+import wmaudit
+from benchmarks.timing import Contest, count_multiplications
+from wmaudit.core.runtime import Runtime
+from wmaudit.video.evaluator import Evaluator
+from wmaudit.video.scenes import sprites
+from wmaudit.video.spec import VideoSpec
+
+
+def query(runtime: Runtime) -> Contest:
+    model: Any = wmaudit.load("sgi2v-small")
+    spec, (scene, _) = VideoSpec(), sprites.clip(0)
+    settings, rows = model.settings("sgi2v", spec.sampler), spec.black.population
+    fast = model.generator(settings, runtime)
+    plain = model.generator(settings, Runtime(runtime.device, torch.float32))
+    plain.backbone.unet.set_attn_processor(AttnProcessor2_0())
+
+    def run(generator: Any, count: int) -> object:
+        nothing = torch.zeros(count, *scene.paths.shape[:2], 1, 1, 2)
+        return Evaluator(generator, scene, 0, count, count, False).run(nothing, [0] * count)
+
+    work = count_multiplications(lambda: run(fast, 1))
+    return Contest(lambda: run(fast, rows), rows, lambda: run(plain, 1), work)
