@@ -7,7 +7,7 @@ from benchmarks.tdmpc2 import upstream_value
 from tests.conftest import reference
 from wmaudit import load
 from wmaudit.core.noise import Noise
-from wmaudit.core.runtime import Runtime
+from wmaudit.core.runtime import Kernel, Runtime
 from wmaudit.planning.bench import Bench
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.models.dreamerv3.network import one_hot
@@ -93,3 +93,10 @@ def test_built_in_agents_pass_the_checks_for_adapters(name):
     faults = Bench(load(reference(name)), spec.model_copy(update={"compile": False})).faults()
     # PlaNet does not clip its actions; the simulator does.
     assert [f for f in faults if not ("planet" in name and "[-1, 1]" in f.message)] == []
+
+
+def test_a_planner_runs_uncompiled_where_there_is_no_compiler(caplog):
+    kernel, x = Kernel(lambda x: (x + 1).square(), compiled=True), torch.arange(6.0).view(2, 3)
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
+        assert torch.equal(kernel(x), (x + 1) ** 2)
+    assert "uncompiled" in caplog.text

@@ -67,6 +67,7 @@ def test_several_objects_and_a_path_that_is_longer_than_the_video(tmp_path):
         ("traj.npy", b"text", "not a NumPy"),
         ("p.csv", CLEAN.replace("32,", "3 2,"), "line 5 has '3 2' for x"),
         ("p.csv", CLEAN.replace(".", ","), "line 2 has more cells"),
+        ("p.csv", "object,x,y,width,height\nbal,9,9,4,4\nball,9,9", "'bal' has too few frames"),
         ("p.csv", ROWS, "no header"),
         ("p.csv", "frame,x,y,width,height\n0,9,9,4,4\n0,9,9,4,4", "column named object"),
         ("p.json", '{"box": [1, 2, 3], "path": []}', "wrong shape"),

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from wmaudit.planning.agent import Imagined
 from wmaudit.planning.attacks.trap import step_scores
-from wmaudit.planning.proxy import CHUNK, Moments
+from wmaudit.planning.proxy import Moments
 from wmaudit.planning.spec import Trap
 
 MOMENTS, CANDIDATES, RANK_BINS = 48, 64, 8
+CHUNK = 4  # moments at once; a large DreamerV3 imagines 40 MB of latents for each
 
 
 def rank_transitions(clean: Tensor, patched: Tensor) -> np.ndarray:

@@ -101,7 +101,9 @@ def read_csv(file: Path) -> list[Request]:
         frame = _number(line, row, "frame") if "frame" in row else len(objects[name])
         objects[name].append((frame, line, row))
     requests = []
-    for rows in objects.values():
+    for name, rows in objects.items():
+        if len(rows) == 1:
+            raise ValueError(f"the object {name!r:.40} has too few frames: line {rows[0][1]} alone")
         rows.sort()
         frames = np.array([frame for frame, _, _ in rows])
         if not (np.diff(frames) > 0).all() or not 0 <= frames[-1] - frames[0] < MAX_FRAMES:
@@ -125,7 +127,7 @@ def read(file: Path) -> list[Request]:
         raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
     try:
         requests = READERS[file.suffix.lower()](file)
-    except (csv.Error, EOFError, RecursionError) as error:
+    except (csv.Error, json.JSONDecodeError, EOFError, RecursionError) as error:
         raise ValueError(f"it cannot be parsed ({error})") from None
     if not 0 < len(requests) <= MAX_OBJECTS:
         raise ValueError(f"it holds {len(requests)} objects; a scene has 1 to {MAX_OBJECTS}")
