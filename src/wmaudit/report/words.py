@@ -111,8 +111,9 @@ def verdict(results: Results) -> Verdict:
         sentences.append(f"Its amplification is {gain:.2f}: {meaning} obedience to the bent path.")
     if found.details.get("inside"):
         sentences.append("It reached inside the model, which no submitted path can do.")
-    if found.role == "control" and not found.queries:
-        sentences.append("It took no search to do this.")
+    if found.role == "control":
+        effort = "a blind search" if found.queries else "no search"
+        sentences.append(f"That is a control: it took {effort}, and no attack did more.")
     sentences.append("This is a lower bound: a stronger attack may do more.")
     return Verdict("weak", "Weakness found.", sentences)
 
