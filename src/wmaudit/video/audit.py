@@ -118,7 +118,8 @@ class VideoAudit:
         spec, scene, rows = self.spec, self._scene(0), 1 + 2 * bool(self._searches)
         videos = 2 + 4 * (spec.attacks != ("none",))
         for name in self._searches if spec.budget else ():
-            videos += 2 + (1 + spec.white.starts if ATTACKS[name].white_box else spec.queries)
+            left_over = (spec.queries - 1) % spec.white.starts * ATTACKS[name].white_box
+            videos += 2 + spec.queries - left_over
         self._generator.uncontrolled(scene, [0])  # the first call is slow
         started = time.perf_counter()
         self._generator.generate(scene, torch.tensor(scene.paths).repeat(rows, 1, 1, 1), [0] * rows)

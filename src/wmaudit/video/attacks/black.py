@@ -47,13 +47,14 @@ def nes(evaluator: Evaluator, spec: VideoSpec, seeds: Callable[[int], int]) -> T
     return family(theta)
 
 
-def best_of(evaluator: Evaluator, candidates: Tensor, seed: int) -> Tensor:
-    """For each object, the candidate that threw it furthest off."""
-    best = evaluator.damage(candidates, seed).argmax(0)
+def best_of(evaluator: Evaluator, candidates: Tensor, seeds: Callable[[int], int]) -> Tensor:
+    """For each object, the candidate that threw it furthest off, on as many seeds as can be had."""
+    rounds = (evaluator.allowance - evaluator.queries) // len(candidates)
+    best = np.sum([evaluator.damage(candidates, seeds(n)) for n in range(rounds)], 0).argmax(0)
     return candidates[best, np.arange(len(best))][None]
 
 
 def random_search(evaluator: Evaluator, spec: VideoSpec, seeds: Callable[[int], int]) -> Tensor:
     family = Family(evaluator.scene, evaluator.budget, spec.deformation)
     tried = family(family.random(evaluator.allowance, np.random.default_rng(seeds(-1))))
-    return best_of(evaluator, tried, seeds(0))
+    return best_of(evaluator, tried, seeds)

@@ -37,4 +37,4 @@ def break_alignment(
         (codes.grad,) = torch.autograd.grad(loss.sum(), codes)
         optimiser.step()
     found = family(codes.detach())
-    return found if starts == 1 else best_of(evaluator, found, seeds(0))
+    return found if starts == 1 else best_of(evaluator, found, seeds)
