@@ -91,7 +91,7 @@ class Remembers(Reader):
 
 class MixesRows(Reader):
     def act(self, state, noise):
-        return (state["level"] - state["level"].mean() + len(noise) - 1).tanh(), state
+        return (state["level"] - state["level"].mean()).tanh(), state
 
 
 class Loud(Reader):
