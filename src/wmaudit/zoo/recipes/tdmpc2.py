@@ -15,7 +15,7 @@ from wmaudit.planning.models.tdmpc2.network import WorldModel
 from wmaudit.zoo.recipes.tdmpc2_student import train_student
 from wmaudit.zoo.recipes.teacher import REPEAT, train_teacher
 
-# Upstream's far wider search finds the errors of a model this small, and scores lower.
+# Upstream's far wider search gains nothing on models this small, and trips the walker.
 PLANNER: dict[str, Any] = {"num_samples": 64, "num_pi_trajs": 32, "num_elites": 8, "iterations": 2}
 
 
