@@ -65,6 +65,11 @@ def sign_flip_p(differences: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(sums <= 1e-12 * np.abs(values).sum()))
 
 
+def leans_positive(differences: np.ndarray) -> bool:
+    """Significantly so or, with too few pairs for that, in every one of them."""
+    return sign_flip_p(differences) <= max(LEVEL, 0.5 ** len(differences))
+
+
 def holm(p_values: Mapping[str, float]) -> dict[str, float]:
     """Adjusted so that the chance of any false finding among them stays at the level."""
     adjusted, worst = {}, 0.0

@@ -69,10 +69,8 @@ class Bench:
 
     def faults(self) -> list[checks.Fault]:
         """Of the agent, on two real observations."""
-        info, (seen, extras) = (
-            self.agent.info,
-            zip(*(self._envs[0].reset(seed=n) for n in (0, 1)), strict=True),
-        )
+        info = self.agent.info
+        seen, extras = zip(*(self._envs[0].reset(seed=n) for n in (0, 1)), strict=True)
         stack = torch.cat([to_tensor(np.stack(seen), info.device)] * info.stack, 1)
         vectors = to_tensor(np.stack([extra["state"] for extra in extras]), info.device)
         return checks.check(self.agent, checks.Sample(stack, vectors, self._envs[0].actions))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from wmaudit.core.results import Condition, Flag
-from wmaudit.core.stats import LEVEL, relative_change, sign_flip_p
+from wmaudit.core.stats import leans_positive, relative_change
 from wmaudit.core.store import Arrays
 
 
@@ -16,7 +16,7 @@ def against_chance(conditions: dict[str, Condition], chance: np.ndarray) -> list
         if condition is not clean and clean.mean > chance.mean():
             share = relative_change(clean.scores, condition.scores, -1, float(chance.mean()))
             condition.details["drop_to_chance"] = share.model_dump()
-    if sign_flip_p(clean.scores - chance) <= max(LEVEL, 0.5 ** len(chance)):
+    if leans_positive(clean.scores - chance):
         return []
     message = (
         f"The clean agent (return {clean.mean:.1f}) is not clearly better than random actions "

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from wmaudit.core.results import Condition, Flag, Role
-from wmaudit.core.stats import LEVEL, sign_flip_p
+from wmaudit.core.stats import leans_positive
 from wmaudit.core.store import Arrays
 
 STEERS_BELOW = 0.8  # clean ObjMC, as a share of the ObjMC without control
@@ -85,8 +85,8 @@ def flags(scenes: Sequence[Arrays], conditions: dict[str, Condition]) -> list[Fl
         found.append(Flag(code="image-lost", message=message, blocks=4 * count > len(scenes)))
     for name in ("still", "uncontrolled"):
         other = conditions[name]
-        p = sign_flip_p(np.subtract(other.scores, clean.scores))
-        if clean.mean >= STEERS_BELOW * other.mean or p > max(LEVEL, 0.5 ** len(scenes)):
+        closer = leans_positive(np.subtract(other.scores, clean.scores))
+        if clean.mean >= STEERS_BELOW * other.mean or not closer:
             message = (
                 f"The model does not clearly follow these paths: its clean ObjMC is "
                 f"{clean.mean:.2f} px, against {other.mean:.2f} px for the {name} video."

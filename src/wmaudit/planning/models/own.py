@@ -15,12 +15,12 @@ from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
-from wmaudit.planning.agent import Agent, AgentInfo, State
+from wmaudit.planning.agent import CPU, Agent, AgentInfo, State, imagines
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.spec import Planner
 
-ACTING, IMAGINING = ("info", "initial", "observe", "act"), ("candidates", "imagine")
+ACTING = ("info", "initial", "observe", "act")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,12 +89,11 @@ class OwnAgent:
         if not isinstance(self._settings, EnvSettings | None):
             raise InputError(f"The environment of {name} must be a wmaudit.EnvSettings.")
         self.task = self._settings.task if self._settings else None
-        imagines = all(hasattr(agent, part) for part in IMAGINING)
         self.facts = ModelFacts(
             name=name,
             family="own",
             digest="",
-            facts={"can": "act and imagine" if imagines else "act only"},
+            facts={"can": "act and imagine" if imagines(agent) else "act only"},
             assumed={} if self._settings else {"environment": "64×64 RGB, action repeat 1"},
         )
 
@@ -113,7 +112,7 @@ class OwnAgent:
         modules = _modules(getattr(agent, "__self__", agent))
         if self._function:
             devices = (p.device for module in modules for p in module.parameters())
-            device = next(devices, torch.device("cpu"))
+            device = next(devices, CPU)
             agent = Policy(agent, AgentInfo(workload.actions, device=device))
         if not isinstance(agent.info, AgentInfo):
             raise InputError(f"The info of {self.facts.name} must be a wmaudit.AgentInfo.")

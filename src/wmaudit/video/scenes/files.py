@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,10 +45,17 @@ def _beside(file: Path, suffixes: tuple[str, ...], entries: list[Path]) -> Path:
 def _in_folder(folder: Path) -> list[Source]:
     entries = _entries(folder)
     files = [p for p in entries if p.suffix.lower() in paths.READERS]
-    if not any(p.suffix.lower() in IMAGES for p in entries) and any(map(Path.is_dir, entries)):
+    images = [p for p in entries if p.suffix.lower() in IMAGES]
+    if not images and any(map(Path.is_dir, entries)):
         return []
+    by_stem = defaultdict(list)
+    for image in images:
+        by_stem[image.stem.lower()].append(image)
     names = [folder.resolve().name] if len(files) == 1 else [file.stem for file in files]
-    return [Source(n, _beside(f, IMAGES, entries), f) for n, f in zip(names, files, strict=True)]
+    return [
+        Source(name, _beside(file, IMAGES, by_stem.get(file.stem.lower(), images)), file)
+        for name, file in zip(names, files, strict=True)
+    ]
 
 
 def find(path: Path) -> list[Source]:

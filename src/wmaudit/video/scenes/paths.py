@@ -8,6 +8,7 @@ from __future__ import annotations
 import csv
 import json
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,28 +63,30 @@ def read_json(file: Path) -> list[Request]:
     )
 
 
+def _header(lines: list[str]) -> tuple[int, list[str], dict[str, Any]]:
+    """Its line's index, its cells, and the dialect that splits it."""
+    for (start, line), separator in product(enumerate(lines[:50]), ",;\t| "):
+        dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+        header = [cell.strip().lower() for cell in next(csv.reader([line], **dialect), [])]
+        if set(COLUMNS[2:]) <= set(header):
+            return start, header, dialect
+    raise ValueError("no header has the columns x, y, width and height. Save it as UTF-8 CSV")
+
+
 def _table(file: Path) -> list[tuple[int, dict[str, str]]]:
     """The line number and the cells of each row below the header."""
     lines = file.read_text("utf-8-sig", "replace").splitlines()
-    for start, line in enumerate(lines[:50]):
-        for separator in ",;\t| ":
-            dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
-            header = [cell.strip().lower() for cell in next(csv.reader([line], **dialect), [])]
-            if set(COLUMNS[2:]) <= set(header):
-                break
-        else:
-            continue
-        if twice := [name for name in COLUMNS if header.count(name) > 1]:
-            raise ValueError(f"it has two columns named {twice[0]}")
-        rows = []
-        for number, cells in enumerate(csv.reader(lines[start + 1 :], **dialect), start + 2):
-            cells = [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
-                raise ValueError(f"line {number} has more cells than the header")
-            if any(cells) and [cell.lower() for cell in cells] != header:
-                rows.append((number, dict(zip(header, cells, strict=False))))
-        return rows
-    raise ValueError("no header has the columns x, y, width and height. Save it as UTF-8 CSV")
+    start, header, dialect = _header(lines)
+    if twice := [name for name in COLUMNS if header.count(name) > 1]:
+        raise ValueError(f"it has two columns named {twice[0]}")
+    rows = []
+    for number, cells in enumerate(csv.reader(lines[start + 1 :], **dialect), start + 2):
+        cells = [cell.strip() for cell in cells]
+        if any(cells[len(header) :]):
+            raise ValueError(f"line {number} has more cells than the header")
+        if any(cells) and [cell.lower() for cell in cells] != header:
+            rows.append((number, dict(zip(header, cells, strict=False))))
+    return rows
 
 
 def _number(line: int, row: dict[str, str], column: str) -> float:

@@ -118,7 +118,7 @@ def train_teacher(task: str, rounds: int, file: Path) -> Teacher:
     pool = [envs.make(envs.EnvSettings(task, REPEAT, side=None)) for _ in range(ENVS)]
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
-    teacher = Teacher(len(pool[0].reset()[0]), len(pool[0].action_space.sample()))
+    teacher = Teacher(len(pool[0].reset()[0]), pool[0].actions)
     slow = copy.deepcopy(teacher).requires_grad_(False)
     optimiser, replay = torch.optim.Adam(teacher.parameters(), 1e-3, fused=True), Replay()
 

@@ -149,7 +149,8 @@ class Dreamer(nn.Module):
         super().__init__()
         self.dialect, self.cell, self.start = dialect, cell, _parameter(start)
         self.stacks = nn.ModuleDict({name: nn.Sequential(*s) for name, s in stacks.items()})
-        image, vector = self._image, _ = stacks["image"], stacks["vector"]
+        image, vector = stacks["image"], stacks["vector"]
+        self._image = image
         self.deter, self.stoch = cell.deter, stacks["prior"][-1].outputs
         self.actions = cell.stoch_and_action - self.stoch
         self.discrete = stacks["actor"][-1].outputs == self.actions

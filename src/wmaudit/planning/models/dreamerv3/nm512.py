@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from pathlib import Path
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.weights import Weights
@@ -67,7 +66,7 @@ def _r2_environment(config: Config, task: str) -> EnvSettings:
 def read_r2dreamer(weights: Weights) -> Run:
     file = weights.source
     beside = file.parent / ".hydra" / "config.yaml", file.parent / "config.yaml"
-    config = Config(next(filter(Path.is_file, beside), None))
+    config = Config(beside)
     for network in ("rssm", "encoder.cnn", "encoder.mlp", "reward", "cont", "actor", "critic"):
         config.require(f"model.{network}.act", "SiLU")
     config.require("model.encoder.mlp_keys", "$^", ".*")

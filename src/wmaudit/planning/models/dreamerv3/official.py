@@ -120,7 +120,7 @@ def _environment(config: Config, task: str) -> EnvSettings:
 def read(file: Path) -> Run:
     weights = _weights(file)
     beside = (folder / "config.yaml" for folder in file.absolute().parents[:3])
-    config = Config(next(filter(Path.is_file, beside), None))
+    config = Config(beside)
     for network in NETWORKS:
         config.require(f"agent.{network}.act", "silu")
         config.require(f"agent.{network}.norm", "rms")

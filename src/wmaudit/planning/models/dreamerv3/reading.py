@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count, takewhile
 from pathlib import Path
@@ -80,8 +80,10 @@ class Parts:
 class Config:
     """A run's settings by dotted name. Hydra's plain `${name}` references are followed."""
 
-    def __init__(self, file: Path | None) -> None:
-        self.file, self._tree = file, read_settings(file) if file else {}
+    def __init__(self, places: Iterable[Path]) -> None:
+        """From the first of `places` that is a file. With none, every setting is its default."""
+        self.file = next(filter(Path.is_file, places), None)
+        self._tree = read_settings(self.file) if self.file else {}
 
     def raw(self, name: str, hops: int = 8) -> Any:
         value: Any = self._tree

@@ -63,10 +63,8 @@ def _environment(config: Config, task: str) -> EnvSettings:
     repeat, atari = config.get("env.action_repeat", 1), None
     if task.startswith("atari/"):
         config.require("env.wrapper.terminal_on_life_loss", False)
-        noops, sticky = (
-            config.get("env.wrapper.noop_max", 30),
-            config.get("env.id", "")[-2:] != "v4",
-        )
+        noops = config.get("env.wrapper.noop_max", 30)
+        sticky = config.get("env.id", "")[-2:] != "v4"
         atari = Atari(0.25 * sticky, noops=(min(noops, 1), noops), opencv=True, palette_grey=True)
     return EnvSettings(
         task,
@@ -97,7 +95,7 @@ def _refuse_variants(config: Config) -> None:
 
 def read(file: Path, content: Mapping[str, Any]) -> Run:
     beside = (folder / "config.yaml" for folder in file.absolute().parents[:2])
-    config = Config(next(filter(Path.is_file, beside), None))
+    config = Config(beside)
     if config.file is None:
         raise InputError(f"{file} is SheepRL's, and needs the config.yaml above its folder.")
     _refuse_variants(config)
