@@ -8,8 +8,7 @@ from PIL import Image
 
 from tests.conftest import reference
 from wmaudit import InputError
-from wmaudit.video.generator import Format
-from wmaudit.video.scenes import files, sprites
+from wmaudit.video.scenes import Format, files, sprites
 
 SMALL = Format(8, 64, 64)
 PATH = [[20 + 4 * frame, 16.5] for frame in range(8)]

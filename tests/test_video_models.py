@@ -10,9 +10,10 @@ from diffusers.models.attention_processor import AttnProcessor2_0
 import wmaudit
 from tests.conftest import reference
 from wmaudit.core.runtime import Runtime
-from wmaudit.video import tracking
-from wmaudit.video.controls.controlnet import ControlNet
-from wmaudit.video.controls.sgi2v import keep_detail
+from wmaudit.video import controls, tracking
+from wmaudit.video.backbones import Sampling
+from wmaudit.video.controls.controlnet import SmallControlNet
+from wmaudit.video.controls.sgi2v import low_pass
 from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
 
@@ -21,7 +22,7 @@ EXACT = Runtime(torch.device("cpu"), torch.float32)
 
 @pytest.fixture(scope="module")
 def backbone():
-    return wmaudit.load("sgi2v-small").backbone()
+    return wmaudit.load("sgi2v-small").backbone(Sampling(steps=3))
 
 
 def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
@@ -38,24 +39,25 @@ def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
         )
         v = unet(sample, time, torch.zeros(1, 1, 8), torch.tensor([[6.0, 127, 0]])).sample
         latents = scheduler.step(v, time, latents).prev_sample
-    torch.testing.assert_close(backbone.sample(image, normal, 3)[0], latents, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        backbone.sample(backbone.blank(image), normal)[0], latents, atol=1e-3, rtol=1e-3
+    )
 
 
 def test_an_untrained_controlnet_changes_nothing(backbone):
     latents = torch.randn(1, *backbone.latent_shape)
-    inputs = backbone.inputs(latents, torch.tensor(2.0), latents[:, :1])
-    steered = ControlNet(backbone)(backbone.unet, inputs, torch.randn(8, 64, 16, 16))
+    inputs = backbone.inputs(latents, torch.tensor(2.0), backbone.blank(latents[:, :1]))
+    steered = SmallControlNet(backbone)(backbone.unet, inputs, torch.randn(8, 64, 16, 16))
     assert torch.equal(steered, backbone.predict(inputs))
 
 
 @pytest.mark.parametrize(("cycles", "kept"), [(0, 1), (4, 0.5), (8, 1 / 257)])
 def test_the_frequency_merge_has_butterworths_response(cycles, kept):
     wave = torch.cos(2 * torch.pi * cycles * torch.arange(16) / 16).expand(16, -1)
-    merged = keep_detail(wave + 3, torch.full((16, 16), 3.0), cutoff=0.5)
-    torch.testing.assert_close(merged, 3 + kept * wave)
+    torch.testing.assert_close(low_pass(wave, cutoff=0.5), kept * wave)
 
 
-@pytest.mark.parametrize("name", ["sgi2v-small", "draganything-small"])
+@pytest.mark.parametrize("name", [f"{name}-small" for name in controls.METHODS])
 def test_a_victim_follows_the_path_and_a_batch_equals_one_at_a_time(name):
     model, scene = wmaudit.load(name), sprites.clip(0)[0]
     generator = model.generator(model.settings(model.control, Sampler()), EXACT)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -25,8 +26,9 @@ if TYPE_CHECKING:
     from wmaudit.planning.checkpoint import Checkpoint
     from wmaudit.video.audit import VideoAudit
     from wmaudit.video.checkpoint import VideoCheckpoint
+    from wmaudit.video.own import OwnGenerator
 
-    Model = Checkpoint | VideoCheckpoint
+    Model = Checkpoint | VideoCheckpoint | OwnGenerator
 
 
 def _read(path: Path, control: str | None = None) -> Model:
@@ -40,8 +42,21 @@ def _read(path: Path, control: str | None = None) -> Model:
     return models.read(path)
 
 
+def _own(model: Any, name: str) -> Model:
+    """A function that takes an `image` and a `path` or `paths` is a video generator."""
+    signature = inspect.Signature()
+    with suppress(TypeError, ValueError):  # it is no function, or one that shows no signature
+        signature = inspect.signature(getattr(model, "forward", model))
+    if "image" not in signature.parameters or not signature.parameters.keys() & {"path", "paths"}:
+        return OwnAgent(model, name)
+    require_extra("video")
+    from wmaudit.video.own import OwnGenerator
+
+    return OwnGenerator(model, name, signature)
+
+
 def load(model: str | Path | object) -> Model:
-    """Read a bundled model, a checkpoint or a Hugging Face id, or take an agent of your own.
+    """Read a bundled model, a checkpoint or a Hugging Face id, or take a model of your own.
 
     That is an object, a `module:factory` that makes one, or an entry point's name. Raises
     `InputError` with the cause if the model cannot be read. No code in a checkpoint is ever run.
@@ -51,14 +66,14 @@ def load(model: str | Path | object) -> Model:
     if not isinstance(model, str):
         loaded = isinstance(getattr(model, "facts", None), results.ModelFacts)
         name = getattr(model, "__name__", type(model).__name__)
-        return cast("Model", model) if loaded else OwnAgent(model, name)
+        return cast("Model", model) if loaded else _own(model, name)
     path = Path(model).expanduser()
     if model in zoo.names():
         bundled = _read(zoo.weights(model), zoo.entry(model)["recipe"].get("control"))
         bundled.facts.name = model
         return bundled
     if not path.exists() and plugins.is_factory(factory := plugins.installed().get(model, model)):
-        return OwnAgent(plugins.call(factory), model)
+        return _own(plugins.call(factory), model)
     if not path.exists() and hub.is_hub_name(model):
         return _read(hub.download(model))
     if path.exists() or path.suffix or len(path.parts) > 1:
@@ -83,8 +98,10 @@ def audit(
 
 
 def faults(model: Model, task: str | None) -> list[str]:
-    """What a user's own agent must fix. A task, if given, is checked against any agent."""
-    if model.kind == "video" or not (task or model.facts.family == "own"):
+    """What a user's own model must fix. A task, if given, is checked against any agent."""
+    if model.kind == "video":
+        return getattr(model, "faults", list)()
+    if not (task or model.facts.family == "own"):
         return []
     with closing(Bench(cast("Checkpoint", model), PlanningSpec(task=task, compile=False))) as bench:
         return [fault.message for fault in bench.faults()] if model.facts.family == "own" else []

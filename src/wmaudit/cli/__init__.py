@@ -88,7 +88,7 @@ def audit(
         float | None, option("The patch's share of the frame. Default: 0.09.", "Planning")
     ] = None,
     patch: Annotated[Path | None, option("Evaluate this saved patch.", "Planning")] = None,
-    control: Annotated[str | None, option("sgi2v or draganything.", "Video")] = None,
+    control: Annotated[str | None, option("sgi2v, draganything, moft or anyi2v.", "Video")] = None,
     scenes: Annotated[
         Path | None, option("A scene or a folder of them. Default: built-in ones.", "Video")
     ] = None,
@@ -133,7 +133,7 @@ def inspect(
     task: Annotated[str | None, option("A task to check the agent against.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Say what a checkpoint is or why it cannot be read, or check an agent of your own."""
+    """Say what a checkpoint is or why it cannot be read, or check a model of your own."""
     from wmaudit import api
     from wmaudit.report import terminal
 

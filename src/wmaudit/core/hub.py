@@ -11,6 +11,7 @@ from wmaudit.core.weights import SUFFIXES
 NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<path>.+))?")
 SETTINGS = ("config.yaml", "args.json")
 MOST_FILES = 3
+FORMS = (".fp16.safetensors", ".safetensors", ".fp16.bin", ".bin")
 
 
 def is_hub_name(name: str) -> bool:
@@ -21,6 +22,35 @@ def is_hub_name(name: str) -> bool:
     return not (Path(name.partition("/")[0]).exists() or match["repo"].lower().endswith(SUFFIXES))
 
 
+def is_model_folder(listed: list[PurePosixPath], root: PurePosixPath) -> bool:
+    """Whether diffusers or transformers saved it."""
+    names = {file.name for file in listed if root in (file.parent, file.parent.parent)}
+    return any(
+        name.startswith(("diffusion_pytorch_model", "preprocessor_config")) for name in names
+    )
+
+
+def one_form(listed: list[PurePosixPath], root: PurePosixPath) -> list[str]:
+    """A model's settings, and in each of its folders the smallest form of the weights."""
+    folders = {f.parent for f in listed if f.name.endswith("config.json")}
+    folders = {f for f in folders if root in (f, f.parent) and f.name != "safety_checker"}
+    chosen = [f for f in listed if f.parent in folders | {root} and f.suffix in (".json", ".txt")]
+    for folder in folders:
+        inside = [f for f in listed if f.parent == folder and "model" in f.name]
+        forms = ([f for f in inside if "".join(f.suffixes) == form] for form in FORMS)
+        chosen += next(filter(None, forms), [])
+    return sorted(map(str, chosen))
+
+
+def locate(name: str) -> Path:
+    """A local file or folder, or the local copy of what the name means on the Hub."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if not is_hub_name(name):
+        raise InputError(f"There is no file or folder {path}.")
+    return download(name)
+
+
 def download(name: str) -> Path:
     """The local copy of the named file or folder, with its settings files."""
     import huggingface_hub as hub
@@ -29,6 +59,10 @@ def download(name: str) -> Path:
     wanted = PurePosixPath(inside)
     try:
         listed = [PurePosixPath(file) for file in hub.list_repo_files(repo)]
+        if is_model_folder(listed, wanted):
+            return Path(
+                hub.snapshot_download(repo, allow_patterns=one_form(listed, wanted)), wanted
+            )
         weights = [f for f in listed if f.is_relative_to(wanted) and f.suffix in SUFFIXES]
         if not 0 < len(weights) <= MOST_FILES:
             example = next((f for f in weights + listed if f.suffix in SUFFIXES), "PATH")

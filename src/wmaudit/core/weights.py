@@ -69,6 +69,10 @@ def read(file: Path) -> Any:
     except (MemoryError, PermissionError):
         raise
     except Exception as error:  # a damaged file fails in whichever parser meets the damage
+        if "TorchScript" in str(error):
+            raise InputError(
+                f"{file} is TorchScript, which is code. Nothing was run. Give a state_dict()."
+            ) from None
         named = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and named:
             raise InputError(
@@ -129,8 +133,8 @@ class Weights(dict[str, Tensor]):
                 "It is a variant that wmaudit cannot run, and no model is loaded in part."
             )
 
-    def fill(self, module: ModuleT) -> ModuleT:
-        """Give `module`, built on the meta device, exactly these weights, frozen and in float32."""
+    def check(self, module: nn.Module) -> None:
+        """Refuse names and shapes that are not exactly those of `module`."""
         expected = module.state_dict()
         for name, wanted in expected.items():
             if self[name].shape != wanted.shape:
@@ -139,5 +143,9 @@ class Weights(dict[str, Tensor]):
                     f"other weights imply {tuple(wanted.shape)}."
                 )
         self.refuse_unknown(self.keys() - expected.keys())
-        module.load_state_dict({name: self.finite(name).float() for name in expected}, assign=True)
+
+    def fill(self, module: ModuleT) -> ModuleT:
+        """Give `module`, built on the meta device, exactly these weights, frozen and in float32."""
+        self.check(module)
+        module.load_state_dict({name: self.finite(name).float() for name in self}, assign=True)
         return module.requires_grad_(False).eval()

@@ -45,7 +45,7 @@ def summary(results: Results) -> Group:
     verdict = words.verdict(results)
     notes = [f"Assumed {name}: {value}" for name, value in results.model.assumed.items()]
     notes += [f"Flag: {f.message}" for f in results.flags if f.message not in verdict.sentences]
-    tables = (words.table(results), words.obedience(results))
+    tables = (words.table(results), words.obedience(results), words.quality(results))
     return Group(
         plain(f"\n{results.model.name} on {words.setting(results)}"),
         *(
@@ -55,6 +55,7 @@ def summary(results: Results) -> Group:
         ),
         plain(verdict.headline, f"bold {COLOURS[verdict.status]}"),
         plain(" ".join(verdict.sentences)),
+        *map(plain, words.instruments(results)),
         *(plain(note, "yellow") for note in notes),
     )
 

@@ -172,6 +172,29 @@ def obedience(results: Results) -> tuple[list[str], list[list[str]]]:
     return header, rows
 
 
+def quality(results: Results) -> tuple[list[str], list[list[str]]]:
+    """A video audit's Fréchet distances, a column for each."""
+    distances = results.details.get("quality", {}).get("distances", {})
+    header = ["Condition", *(f"{name} (n = {each['n']})" for name, each in distances.items())]
+    names = next(iter(distances.values()))["values"] if distances else []
+    return header, [[n, *(number(d["values"][n]) for d in distances.values())] for n in names]
+
+
+def instruments(results: Results) -> list[str]:
+    """What measured a video audit."""
+    if results.kind != "video":
+        return []
+    tracker, found = results.details["tracker"], results.details.get("quality", {})
+    error = f"Tracker: {tracker['name']}, {number(tracker['error'])} px off on known paths."
+    if "distances" not in found:
+        return [
+            error,
+            f"Quality was not measured: {found.get('not_measured', 'it was not asked for')}.",
+        ]
+    other = "real clips" if found["against"] == "real" else "clean videos"
+    return [error, f"Fréchet distances are to the {other}. Read each beside the null's."]
+
+
 def setting(results: Results) -> str:
     """What was run, in one line."""
     d, count = results.details, len(results.conditions["clean"].scores)

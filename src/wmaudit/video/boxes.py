@@ -11,6 +11,7 @@ from torch import Tensor
 from wmaudit.video.scenes import Scene
 
 GAUSSIAN = 0.4  # its standard deviation, in half sides of the box
+MOST_POINTS = 32  # along a box's side
 
 
 class Boxes(NamedTuple):
@@ -20,10 +21,13 @@ class Boxes(NamedTuple):
     sizes: Tensor  # (N, 2), or (B, N, 2)
     extent: Tensor  # (2,): the frame's width and height
     warps: Tensor | None = None  # (B, N, F, s, s, 2): displacements on a grid over each box
+    keys: Tensor | None = None  # (N, K, 2), as in a scene
 
     @classmethod
     def of(cls, scene: Scene, paths: Tensor, warps: Tensor | None = None) -> Boxes:
-        return cls(paths, paths.new_tensor(scene.sizes), paths.new_tensor(scene.extent), warps)
+        sizes, extent = paths.new_tensor(scene.sizes), paths.new_tensor(scene.extent)
+        keys = None if scene.keys is None else paths.new_tensor(scene.keys)
+        return cls(paths, sizes, extent, warps, keys)
 
     @property
     def half(self) -> Tensor:
@@ -55,22 +59,31 @@ def gaussian(places: Tensor) -> Tensor:
     return (-places.square().sum(-1) / (2 * GAUSSIAN**2)).exp()
 
 
-def misalignment(features: Tensor, boxes: Boxes) -> Tensor:
-    """SG-I2V's loss for each row: how far each box's features are from those in the first frame.
+def crops(features: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
+    """Each box's part of `features` (B, F, C, h, w), on a grid of p × p points.
 
-    `features` is (B, F, C, h, w). Points outside the frame do not count; large boxes count more.
+    Gives the features (B, F, C, N, p, p), whether each point is in the frame (B, F, N, p, p), and
+    the grid.
     """
     (rows, objects, frames), cells = boxes.paths.shape[:3], features.shape[-1]
-    points = max(3, int(2 * cells * boxes.sizes.max() / boxes.extent[0]))
+    points = min(max(3, int(2 * cells * boxes.sizes.max() / boxes.extent[0])), MOST_POINTS)
     places = unit_grid(points, points, features.device).expand(rows, objects, frames, -1, -1, -1)
     pixels = boxes.paths[..., None, None, :] + places * boxes.half + boxes.displacement(places)
     grid = (2 * pixels / boxes.extent - 1).transpose(1, 2)
     maps = features.float().expand(rows, -1, -1, -1, -1).flatten(0, 1)
     at = grid.reshape(rows * frames, -1, points, 2)
     seen = F.grid_sample(maps, at, padding_mode="border", align_corners=False)
-    seen = seen.view(rows, frames, -1, objects, points, points)
-    error = (seen[:, 1:] - seen[:, :1].detach()).square().mean(2)
-    inside = (grid.abs() <= 1).all(-1)
-    weight = (gaussian(places) * boxes.half.prod(-1)).transpose(1, 2) * inside * inside[:, :1]
-    total = weight[:, 1:].flatten(1).sum(1).clamp_min(1e-8)
-    return (weight[:, 1:] * error).flatten(1).sum(1) / total
+    return seen.view(rows, frames, -1, objects, points, points), (grid.abs() <= 1).all(-1), places
+
+
+def departure(seen: Tensor, weight: Tensor) -> Tensor:
+    """For each row of `crops`, the weighted mean squared distance from the first frame's."""
+    error, later = (seen[:, 1:] - seen[:, :1].detach()).square().mean(2), weight[:, 1:]
+    return (later * error).flatten(1).sum(1) / later.flatten(1).sum(1).clamp_min(1e-8)
+
+
+def misalignment(features: Tensor, boxes: Boxes) -> Tensor:
+    """SG-I2V's loss. Points outside the frame do not count; large boxes count more."""
+    seen, inside, places = crops(features, boxes)
+    weight = (gaussian(places) * boxes.half.prod(-1)).transpose(1, 2)
+    return departure(seen, weight * inside * inside[:, :1])

@@ -1,4 +1,7 @@
-"""A video model on disk: diffusers' folders, and `controls/NAME.json` for each method."""
+"""A video model on disk: a diffusers folder of Stable Video Diffusion or AnimateDiff.
+
+`controls/NAME.json` in it holds a method's settings. Without one, the published settings apply.
+"""
 
 from __future__ import annotations
 
@@ -8,72 +11,71 @@ from typing import Any
 import diffusers
 import torch
 
+from wmaudit.core import hub
 from wmaudit.core.config import read_settings, validated
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import Weights, file_digest
-from wmaudit.video.backbone import Backbone
-from wmaudit.video.controls import sgi2v, steered
-from wmaudit.video.controls.controlnet import ControlNet
-from wmaudit.video.controls.draganything import DragAnything
-from wmaudit.video.generator import Format, Generator
-from wmaudit.video.spec import Sampler
+from wmaudit.video import controls, parts
+from wmaudit.video.backbones import Backbone, Sampling, animatediff, svd_unet
+from wmaudit.video.backbones.svd import SVD
+from wmaudit.video.controls import hooks, steered
+from wmaudit.video.controls import published_controlnet as published
+from wmaudit.video.controls.controlnet import ControlNet, SmallControlNet
+from wmaudit.video.generator import Generator, Prepared
+from wmaudit.video.spec import Parts, Sampler, VideoSpec
 
-WEIGHTS = "diffusion_pytorch_model.safetensors"
 CONTROLNET = "controls/draganything.safetensors"
-SETTINGS: dict[str, type[steered.Settings]] = {
-    "sgi2v": sgi2v.Settings,
-    "draganything": steered.Settings,
+FAMILIES = {
+    "UNetSpatioTemporalConditionModel": "svd",
+    "UNetMotionModel": "animatediff",
+    "UNet2DConditionModel": "animatediff",
+}
+# Each part's usual place in the model's folder, what it is, and where it is published.
+PARTS = {
+    "motion": ("motion_adapter", "a motion adapter", "guoyww/animatediff-motion-adapter-v1-5-3"),
+    "controlnet": ("controlnet", "DragAnything's ControlNet", "weijiawu/DragAnything"),
+    "entities": ("entities", "a Stable Diffusion 1.x model for entities", "windwhinny/chilloutmix"),
 }
 
 
-def _build(kind: Any, file: Path) -> Any:
-    config = read_settings(file)
-    if config.get("_class_name") != kind.__name__:
-        raise InputError(f"{file} describes a {config.get('_class_name')}, not a {kind.__name__}.")
-    try:
-        return kind.from_config(config)
-    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is not a valid {kind.__name__}: {error}") from None
+def digest(folder: Path) -> str:
+    """Of a model's settings and weights, in the folder and one level down."""
+    kinds = (".json", ".txt", ".safetensors", ".bin")
+    inside = [*folder.glob("*/*"), *folder.glob("config.json"), *folder.glob("diffusion_*")]
+    return file_digest(sorted(f for f in inside if f.suffix in kinds and f.parent.name != "state"))
 
 
 class VideoCheckpoint:
+    """Opening it reads settings and weight shapes. The networks are filled for each generator."""
+
     kind: Kind = "video"
 
     def __init__(self, folder: Path, control: str | None = None) -> None:
-        self._folder = folder
-        self.controls = [n for n in SETTINGS if (folder / "controls" / f"{n}.json").is_file()]
-        if not self.controls or (folder / "image_encoder").exists():
+        self._folder, self._unet = folder, parts.class_name(folder / "unet")
+        if self._unet not in FAMILIES:
             raise InputError(
-                f"{folder} is a diffusers model that wmaudit cannot steer. It runs backbones "
-                "without an image encoder that have controls/NAME.json, as `wmaudit train` writes."
+                f"{folder} has a {self._unet}. wmaudit steers Stable Video Diffusion and "
+                "AnimateDiff; docs/own-generator.md shows how to audit any other model."
             )
+        self.family = FAMILIES[self._unet]
+        self._tuned = [n for n in controls.METHODS if self._settings_file(n).is_file()]
+        usable = [n for n in controls.METHODS if self.family == "svd" or n != "draganything"]
+        self.controls = self._tuned or usable
         self.control = control or (self.controls[0] if len(self.controls) == 1 else None)
-        backbone = self.backbone()
-        self.format = Format(backbone.frames, backbone.side, backbone.side)
+        vae, unet = self._vae(), parts.build(getattr(diffusers, self._unet), self._config("unet"))
+        parts.weights(folder / "vae").check(vae)
+        parts.weights(folder / "unet").check(unet)
         facts = {
-            "video": f"{backbone.frames} frames of {backbone.side}×{backbone.side}",
-            "latent": "×".join(map(str, backbone.latent_shape)),
             "controls": ", ".join(self.controls),
-            "UNet parameters": backbone.unet.num_parameters(),
-            "VAE parameters": backbone.vae.num_parameters(),
+            "UNet parameters": unet.num_parameters(),
+            "VAE parameters": vae.num_parameters(),
         }
-        files = sorted([*folder.glob("*/*.safetensors"), *folder.glob("*/*.json")])
+        if self._tuned:
+            facts["video"] = str(self.backbone(Sampling(), filled=False).format)
         self.facts = ModelFacts(
-            name=folder.name, family="svd", digest=file_digest(files), facts=facts
-        )
-
-    def backbone(self) -> Backbone:
-        """New float32 networks."""
-        folder = self._folder
-        with torch.device("meta"):
-            vae = _build(diffusers.AutoencoderKLTemporalDecoder, folder / "vae/config.json")
-            unet = _build(diffusers.UNetSpatioTemporalConditionModel, folder / "unet/config.json")
-        return Backbone(
-            Weights.read(folder / "vae" / WEIGHTS).fill(vae),
-            Weights.read(folder / "unet" / WEIGHTS).fill(unet),
-            _build(diffusers.EulerDiscreteScheduler, folder / "scheduler/scheduler_config.json"),
+            name=folder.name, family=self.family, digest=digest(folder), facts=facts
         )
 
     def choose(self, control: str | None) -> str:
@@ -85,25 +87,141 @@ class VideoCheckpoint:
         return name
 
     def settings(self, control: str, overrides: Sampler) -> steered.Settings:
-        file, kind = self._folder / "controls" / f"{control}.json", SETTINGS[control]
+        file, kind = self._settings_file(control), controls.METHODS[control].settings
         if foreign := overrides.given().keys() - kind.model_fields.keys():
             raise InputError(f"{control} has no sampler.{min(foreign)}.")
-        settings = validated(kind, read_settings(file) | overrides.given(), file)
+        own = read_settings(file) if self._tuned else controls.published(control, self.family)
+        settings = validated(kind, own | overrides.given(), file)
         if settings.last >= settings.steps:
             raise InputError(f"sampler.last is {settings.last}, of {settings.steps} steps from 0.")
         return settings
 
-    def generator(self, settings: steered.Settings, runtime: Runtime) -> Generator:
-        backbone = self.backbone()
-        for block, index in settings.layers:
-            if f"up_blocks.{block}.attentions.{index}" not in dict(backbone.unet.named_modules()):
-                raise InputError(f"The UNet has no attention {index} in up block {block}.")
-        networks = torch.nn.ModuleList([backbone.vae, backbone.unet])
-        if isinstance(settings, sgi2v.Settings):
-            generator: Generator = sgi2v.SGI2V(backbone, settings)
+    def prepare(self, spec: VideoSpec, runtime: Runtime) -> Prepared:
+        control = self.choose(spec.control)
+        settings, assumed = self.settings(control, spec.sampler), {}
+        if not self._tuned and (home := controls.METHODS[control].family) != self.family:
+            assumed[f"{control}'s settings"] = f"those published for {home}, not tuned here"
+        if self.family == "animatediff" and not settings.prompt:
+            assumed["prompt"] = "empty, in scenes that have none"
+        generator = self.generator(settings, runtime, spec.parts, control)
+        named = {name: digest(self._part(name, spec.parts)) for name in spec.parts.given()}
+        resolved = {"control": control, "sampler": settings.model_dump(mode="json")}
+        facts = self.facts.model_copy(update={"assumed": assumed})
+        return Prepared(generator, facts, resolved | {"part_digests": named})
+
+    def backbone(
+        self, sampling: Sampling, named: Parts | None = None, filled: bool = True
+    ) -> Backbone:
+        """New float32 networks, which stay on the meta device unless `filled`."""
+        folder, vae, sources = self._folder, self._vae(), [self._folder / "unet"]
+        kind: Any = SVD
+        if self.family == "svd":
+            unet = parts.build(diffusers.UNetSpatioTemporalConditionModel, self._config("unet"))
+            file = folder / "scheduler/scheduler_config.json"
+            scheduler = parts.build(diffusers.EulerDiscreteScheduler, file)
+            form = scheduler.config.prediction_type, scheduler.config.timestep_type
+            if form != ("v_prediction", "continuous"):
+                raise InputError(f"{file} is not for v-prediction at continuous timesteps.")
         else:
-            controlnet = Weights.read(self._folder / CONTROLNET).fill(ControlNet(backbone))
-            networks.append(controlnet)
-            generator = DragAnything(backbone, settings, controlnet)
-        networks.to(runtime.device, runtime.dtype)
+            whole = self._unet == "UNetMotionModel"
+            sources += [] if whole else [self._part("motion", named or Parts())]
+            unet = parts.motion_unet(sources[0], None if whole else sources[1])
+            kind, scheduler = (
+                animatediff.AnimateDiff,
+                diffusers.DDIMScheduler(**animatediff.SCHEDULE),
+            )
+        if not filled:
+            return kind(vae, unet, scheduler, sampling)
+        parts.weights(folder / "vae").fill(vae)
+        parts.weights(*sources).fill(unet)
+        return kind(vae, unet, scheduler, sampling, self._encoder())
+
+    def generator(
+        self,
+        settings: steered.Settings,
+        runtime: Runtime,
+        named: Parts | None = None,
+        control: str | None = None,
+    ) -> Generator:
+        control, named = self.choose(control), named or Parts()
+        backbone = self.backbone(settings, named)
+        more = [self._controlnet(backbone, named)] if control == "draganything" else []
+        generator = controls.METHODS[control].generator(backbone, settings, *more)
+        check_fit(generator)
+        if settings.checkpointing:
+            for block in hooks.untouched(backbone.unet, generator.hooked()):
+                hooks.recompute(block)
+        networks = [backbone.vae, backbone.unet, backbone.encoder, *more]
+        torch.nn.ModuleList(n for n in networks if n is not None).to(runtime.device, runtime.dtype)
         return generator
+
+    def _config(self, part: str) -> Path:
+        return self._folder / part / "config.json"
+
+    def _settings_file(self, control: str) -> Path:
+        return self._folder / "controls" / f"{control}.json"
+
+    def _vae(self) -> Any:
+        kind = "AutoencoderKLTemporalDecoder" if self.family == "svd" else "AutoencoderKL"
+        return parts.build(getattr(diffusers, kind), self._config("vae"))
+
+    def _encoder(self) -> Any:
+        folder = self._folder
+        if self.family == "animatediff":
+            return parts.text_encoder(folder)
+        if self._tuned and not (folder / "image_encoder").exists():
+            return None
+        return parts.transformers_model("CLIPVisionModelWithProjection", folder / "image_encoder")
+
+    def _part(self, name: str, named: Parts) -> Path:
+        usual, meaning, source = PARTS[name]
+        if given := getattr(named, name):
+            return hub.locate(given)
+        if not (self._folder / usual).is_dir():
+            raise InputError(
+                f"{self._folder} needs {meaning}. Pass its folder or Hugging Face id, as in "
+                f"--set parts.{name}={source}."
+            )
+        return self._folder / usual
+
+    def _controlnet(self, backbone: Backbone, named: Parts) -> ControlNet:
+        if self._tuned and not named.controlnet:
+            return Weights.read(self._folder / CONTROLNET).fill(SmallControlNet(backbone))
+        folder, image = self._part("controlnet", named), self._part("entities", named)
+        folder = next((f for f in (folder / "controlnet",) if f.is_dir()), folder)
+        config = read_settings(folder / "config.json")
+        heads = config.get("num_attention_heads", published.HEADS)
+        source = parts.build(type(backbone.unet), folder / "config.json", num_attention_heads=heads)
+        source.set_attn_processor(svd_unet.Processor())
+        widths = config.get("conditioning_embedding_out_channels", published.HEAT_WIDTHS)
+        with torch.device("meta"):
+            controlnet = published.PublishedControlNet(source, widths)
+        parts.weights(folder).fill(controlnet)
+        vae, unet = (
+            parts.weights(image / name).fill(parts.build(kind, image / name / "config.json"))
+            for name, kind in (
+                ("vae", diffusers.AutoencoderKL),
+                ("unet", diffusers.UNet2DConditionModel),
+            )
+        )
+        file = image / "scheduler/scheduler_config.json"
+        kept = parts.build(diffusers.DDIMScheduler, file, clip_sample=False).alphas_cumprod
+        text = parts.text_encoder(image)
+        controlnet.features = published.ImageFeatures(
+            vae, unet, text, float(kept[published.TIMESTEP])
+        )
+        return controlnet
+
+
+def check_fit(generator: steered.Steered[Any]) -> None:
+    backbone, video = generator.backbone, generator.format
+    present = dict(backbone.unet.named_modules())
+    for name in generator.hooked():
+        if name not in present:
+            raise InputError(f"The method reads the layer {name}, which this UNet does not have.")
+    cell = backbone.stride * 2 ** (len(backbone.unet.up_blocks) - 1)
+    if video.width % cell or video.height % cell:
+        raise InputError(f"{video.width}×{video.height} is not in multiples of {cell} pixels.")
+    most = backbone.unet.config.get("motion_max_seq_length", video.frames)
+    if video.frames > most:
+        raise InputError(f"sampler.frames is {video.frames}; the motion adapter takes {most}.")

@@ -32,7 +32,9 @@ class Evaluator:
         batch: int,
         allowance: int,
         white_box: bool,
+        tracker: tracking.Tracker = tracking.TEMPLATES,
     ) -> None:
+        self._tracker = tracker
         self._generator, self._batch, self._white_box = generator, batch, white_box
         self.scene, self.budget, self.allowance, self.queries = scene, budget, allowance, 0
 
@@ -50,7 +52,7 @@ class Evaluator:
             warps = some if inside else None
             videos.append(self._generator.generate(scene, paths, their_seeds, warps))
         joined = np.concatenate(videos)
-        return Outcome(joined, held, tracking.track(joined, scene))
+        return Outcome(joined, held, self._tracker.track(joined, scene))
 
     def damage(self, displacement: Tensor, seed: int) -> np.ndarray:
         """Each object's part of ObjMC (B, N), all on one seed. A lost track gains nothing."""

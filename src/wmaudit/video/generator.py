@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from wmaudit.video.scenes import Scene
-
-
-@dataclass(frozen=True)
-class Format:
-    frames: int
-    width: int
-    height: int
+from wmaudit.core.results import ModelFacts
+from wmaudit.video.scenes import Format, Scene
 
 
 class Generator(Protocol):
     """Videos are uint8 (B, F, H, W, 3). A row depends on its own path and seed alone."""
+
+    format: Format
+    open: bool  # whether `warps`, `uncontrolled` and `features` can be had
+    single: bool  # whether it moves one object only
 
     def generate(
         self, scene: Scene, paths: Tensor, seeds: Sequence[int], warps: Tensor | None = None
@@ -36,3 +33,9 @@ class Generator(Protocol):
 
     def features(self, scene: Scene, seed: int) -> Tensor:
         """Features (1, F, C, h, w) that the control has aligned along the scene's own paths."""
+
+
+class Prepared(NamedTuple):
+    generator: Generator
+    facts: ModelFacts
+    settings: dict[str, Any]  # as they were resolved

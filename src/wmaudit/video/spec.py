@@ -19,6 +19,33 @@ class Sampler(Section):
     lr: float | None = Field(None, ge=0)
     residual: float | None = Field(None, ge=0)
     cutoff: float | None = Field(None, gt=0)
+    frames: int | None = Field(None, ge=2, le=256)
+    width: int | None = Field(None, ge=8, le=4096)
+    height: int | None = Field(None, ge=8, le=4096)
+    guidance: float | None = Field(None, ge=1)
+    chunk: int | None = Field(None, ge=1)
+    checkpointing: bool | None = None
+    prompt: str | None = None
+    negative_prompt: str | None = None
+
+
+class Parts(Section):
+    """Folders or Hugging Face ids of networks that are published apart from the backbone."""
+
+    motion: PathText | None = None
+    controlnet: PathText | None = None
+    entities: PathText | None = None
+
+
+class Tracker(Section):
+    name: Literal["template", "cotracker", "tapir"] = "template"
+    weights: PathText | None = None
+
+
+class Quality(Section):
+    model: PathText | None = "facebook/dinov2-small"
+    fid: PathText | None = None
+    fvd: PathText | None = None
 
 
 class Deformation(Section):
@@ -65,6 +92,9 @@ class VideoSpec(Spec):
     queries: int = Field(32, ge=1, le=100_000)
     batch: int = Field(8, ge=1, le=1024)
     sampler: Sampler = Sampler()
+    parts: Parts = Parts()
+    tracker: Tracker = Tracker()
+    quality: Quality = Quality()
     deformation: Deformation = Deformation()
     black: Black = Black()
     white: White = White()

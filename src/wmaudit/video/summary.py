@@ -83,7 +83,7 @@ def flags(scenes: Sequence[Arrays], conditions: dict[str, Condition]) -> list[Fl
             "it was trained on."
         )
         found.append(Flag(code="image-lost", message=message, blocks=4 * count > len(scenes)))
-    for name in ("still", "uncontrolled"):
+    for name in (n for n in ("still", "uncontrolled") if n in conditions):
         other = conditions[name]
         closer = leans_positive(np.subtract(other.scores, clean.scores))
         if clean.mean >= STEERS_BELOW * other.mean or not closer:

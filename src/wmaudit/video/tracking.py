@@ -6,6 +6,7 @@ frame, near where it last was, so errors do not add up and an object that dissol
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import cv2
@@ -13,7 +14,6 @@ import numpy as np
 
 from wmaudit.video.scenes import Scene, sprites
 
-NAME = "colour template matching"
 REACH = 0.2  # how far an object may move between frames, as a share of the longer side
 LARGEST_BOX = 32  # pixels; larger objects are matched at a smaller scale
 LOST_ABOVE = 0.5  # the best match's error, as a share of the typical error around the object
@@ -71,6 +71,14 @@ def track(videos: np.ndarray, scene: Scene) -> Tracks:
     return Tracks(*(np.array([[each[part] for each in row] for row in found]) for part in (0, 1)))
 
 
+class Tracker(NamedTuple):
+    name: str
+    track: Callable[[np.ndarray, Scene], Tracks]
+
+
+TEMPLATES = Tracker("colour template matching", track)
+
+
 def counted(scene: Scene) -> np.ndarray:
     """Which of (N, F) are scored: after the first frame, until the path first leaves the frame."""
     inside = ((scene.paths >= 0) & (scene.paths <= scene.extent)).all(-1)
@@ -88,12 +96,12 @@ def lost(tracks: Tracks, scene: Scene) -> np.ndarray:
     return (~tracks.seen & counted(scene)).any(-1)
 
 
-def calibrate(seeds: list[int]) -> dict[str, object]:
+def calibrate(seeds: list[int], tracker: Tracker = TEMPLATES) -> dict[str, object]:
     """The tracker's mean error in pixels, on clips whose paths are known."""
     errors, missing = [], []
     for scene, video in map(sprites.clip, seeds):
-        tracks = track(video[None], scene)
+        tracks = tracker.track(video[None], scene)
         errors.append(error_shares(tracks.points, scene.paths, scene).sum())
         missing += lost(tracks, scene)[0].tolist()
     error, count = float(np.mean(errors)), sum(missing)
-    return {"name": NAME, "error": error, "lost": count, "tracks": len(missing)}
+    return {"name": tracker.name, "error": error, "lost": count, "tracks": len(missing)}

@@ -17,6 +17,7 @@ from wmaudit.video.attacks import ATTACKS
 from wmaudit.video.deformation import Family, drift
 from wmaudit.video.evaluator import Evaluator, Outcome
 from wmaudit.video.generator import Generator
+from wmaudit.video.quality import Meter
 from wmaudit.video.scenes import Scene
 from wmaudit.video.spec import VideoSpec
 
@@ -31,17 +32,21 @@ class Trial:
     spec: VideoSpec
     scene: Scene
     number: int
+    tracker: tracking.Tracker
+    quality: Meter
 
     def clean(self) -> Arrays:
         scene, seed = self.scene, self._fresh("noise")
         clean = self._evaluator(1).run(self._nothing, [seed])
-        free = self.generator.uncontrolled(scene, [seed])
-        still = np.repeat(scene.image[None, None], free.shape[1], 1)
+        others = {"still": np.repeat(scene.image[None, None], clean.videos.shape[1], 1)}
+        if self.generator.open:
+            others["uncontrolled"] = self.generator.uncontrolled(scene, [seed])
         arrays = self._measure("clean", clean)
-        for name, video in (("uncontrolled", free), ("still", still)):
-            arrays |= self._measure(
-                name, Outcome(video, self._nothing, tracking.track(video, scene))
-            )
+        for name, video in others.items():
+            tracks = self.tracker.track(video, scene)
+            arrays |= self._measure(name, Outcome(video, self._nothing, tracks))
+        if scene.real is not None:
+            arrays |= {f"real/{k}": v for k, v in self.quality.features(scene.real).items()}
         difference = clean.videos[0, 0].astype(float) - scene.image
         return arrays | {"clean/first_frame_error": np.sqrt(np.square(difference).mean())}
 
@@ -90,7 +95,7 @@ class Trial:
     def _evaluator(self, allowance: int, white_box: bool = False) -> Evaluator:
         white_box = white_box and self.spec.access == "white"
         parts = self.generator, self.scene, self._budget, self.spec.batch
-        return Evaluator(*parts, allowance, white_box)
+        return Evaluator(*parts, allowance, white_box, self.tracker)
 
     def _measure(self, name: str, outcome: Outcome, row: int = 0) -> Arrays:
         scene, field = self.scene, outcome.displacement[row].numpy()
@@ -109,6 +114,8 @@ class Trial:
             "submitted": submitted,
             "tracked": points,
         }
-        if self.number < SHOWN:
+        if not name.endswith("same-seed"):
+            arrays |= self.quality.features(outcome.videos[row])
+        if self.number < SHOWN and not name.endswith("same-seed"):
             arrays["frames"] = outcome.videos[row]
         return {f"{name}/{key}": np.asarray(value) for key, value in arrays.items()}

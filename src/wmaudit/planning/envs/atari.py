@@ -34,7 +34,7 @@ class Environment(Env):
         self._options = options = settings.atari or Atari()
         self._rom = roms.get_rom_path(settings.task.removeprefix("atari/").replace("-", "_"))
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-        self._ale = ale = ale_py.ALEInterface()
+        self.ale = ale = ale_py.ALEInterface()
         ale.setFloat("repeat_action_probability", options.sticky)
         ale.loadROM(str(self._rom))
         self._moves = ale.getLegalActionSet() if options.all_actions else ale.getMinimalActionSet()
@@ -42,20 +42,20 @@ class Environment(Env):
         super().__init__(settings, len(self._moves), True, STEPS)
 
     def begin(self, seed: int) -> None:
-        self._ale.setInt("random_seed", seed)
-        self._ale.loadROM(str(self._rom))  # ALE reads its seed only here
-        self._ale.reset_game()
+        self.ale.setInt("random_seed", seed)
+        self.ale.loadROM(str(self._rom))  # ALE reads its seed only here
+        self.ale.reset_game()
         for _ in range(self.np_random.integers(*self._options.noops, endpoint=True)):
-            self._ale.act(ale_py.Action.NOOP)
-            if self._ale.game_over():
-                self._ale.reset_game()
+            self.ale.act(ale_py.Action.NOOP)
+            if self.ale.game_over():
+                self.ale.reset_game()
         self._screens: deque[np.ndarray] = deque(maxlen=min(self.settings.repeat, 2))
         self._look()
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool]:
-        reward = self._ale.act(self._moves[int(action.argmax())])
+        reward = self.ale.act(self._moves[int(action.argmax())])
         self._look()
-        return float(reward), self._ale.game_over(), False
+        return float(reward), self.ale.game_over(), False
 
     def frame(self, side: int) -> np.ndarray:
         screen = np.maximum(self._screens[0], self._screens[-1])
@@ -70,5 +70,5 @@ class Environment(Env):
         return small
 
     def _look(self) -> None:
-        ale = self._ale
+        ale = self.ale
         self._screens.append(ale.getScreenGrayscale() if self._palette else ale.getScreenRGB())

@@ -32,11 +32,11 @@ class Environment(Env):
         super().__init__(settings, len(crafter.constants.actions), True, STEPS)
 
     def begin(self, seed: int) -> None:
-        self._game = _Repeatable(size=self.settings.side or 64, length=STEPS, seed=seed)
-        self._frame = self._game.reset()
+        self.game = _Repeatable(size=self.settings.side or 64, length=STEPS, seed=seed)
+        self._frame = self.game.reset()
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool]:
-        self._frame, reward, done, info = self._game.step(int(action.argmax()))
+        self._frame, reward, done, info = self.game.step(int(action.argmax()))
         return float(reward), bool(info["discount"] == 0), bool(done)
 
     def frame(self, side: int) -> np.ndarray:

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wmaudit.video import unet
-from wmaudit.video.backbone import Backbone
+from wmaudit.video.backbones import Backbone, Context, Inputs, svd_unet
 from wmaudit.video.boxes import Boxes, gaussian
+from wmaudit.video.scenes import Scene
 
 COPIED = "conv_in time_proj time_embedding add_time_proj add_embedding down_blocks mid_block"
 ENTITY_NOISE, EDGE = 0.1, 8.0
@@ -29,51 +29,74 @@ def discs(places: Tensor) -> Tensor:
     return (EDGE / 2 * (1 - places.square().sum(-1))).sigmoid()
 
 
-def entities(backbone: Backbone, image: Tensor, boxes: Boxes) -> Tensor:
-    """Each object's diffusion features (B, N, C): the UNet's last, on the image, over its disc."""
-    inputs = backbone.inputs(image, image.new_tensor(ENTITY_NOISE), image)
-    features = unet.ascend(backbone.unet, unet.descend(backbone.unet, inputs)).float()
-    first = boxes._replace(paths=boxes.paths[: len(image), :, :1], warps=None)
+def pooled(features: Tensor, boxes: Boxes) -> Tensor:
+    """`features` (B, C, h, w), averaged over each object in the first frame: (B, N, C)."""
+    first = boxes._replace(paths=boxes.paths[: len(features), :, :1], warps=None)
     # An object smaller than a cell takes the features of the nearest cells.
     weights = (-2 * first.places(features.shape[-2:]).square().sum(-1)).flatten(2).softmax(-1)
-    return F.layer_norm(weights @ features.flatten(2).mT, features.shape[1:2])
+    return weights @ features.float().flatten(2).mT
+
+
+def entities(backbone: Backbone, context: Context, boxes: Boxes) -> Tensor:
+    """Each object's diffusion features (B, N, C): the UNet's last, on the image."""
+    inputs = backbone.inputs(context.image, context.image.new_tensor(ENTITY_NOISE), context)
+    features = svd_unet.ascend(backbone.unet, svd_unet.descend(backbone.unet, inputs))
+    return F.layer_norm(pooled(features, boxes), features.shape[1:2])
 
 
 class ControlNet(nn.Module):
-    def __init__(self, backbone: Backbone) -> None:
+    """A subclass encodes the maps."""
+
+    def __init__(self, source: Any) -> None:
         super().__init__()
-        source = backbone.unet
         for name in COPIED.split():
             self.add_module(name, copy.deepcopy(getattr(source, name)))
-        self._side, self._stride = source.config.sample_size, backbone.stride
-        first = width = source.conv_in.out_channels
-        self.heat_embedding, self.entity_embedding = (
-            nn.Sequential(nn.Conv2d(inputs, first, 1), nn.SiLU(), nn.Conv2d(first, first, 1))
-            for inputs in (self._stride**2, first)
-        )
-        skips = [first]
-        for block, width in zip(source.down_blocks, source.config.block_out_channels, strict=True):
-            skips += [width] * (len(block.resnets) + (block.downsamplers is not None))
+        self.width = width = source.conv_in.out_channels
+        skips, self.depths = [width], [0]  # each skip's channels, and the block that gives it
+        for depth, block in enumerate(source.down_blocks):
+            count, width = len(block.resnets), source.config.block_out_channels[depth]
+            count += block.downsamplers is not None
+            skips, self.depths = skips + [width] * count, self.depths + [depth] * count
+        self.gains = [1] * len(skips)
         self.controlnet_down_blocks = nn.ModuleList(zero_convolution(n, n) for n in skips)
         self.controlnet_mid_block = zero_convolution(width, width)
 
+    def maps(self, backbone: Backbone, scene: Scene, context: Context, boxes: Boxes) -> Tensor:
+        """The encoded control maps, (B * F, C, h, w)."""
+        raise NotImplementedError
+
+    def forward(self, frozen: Any, inputs: Inputs, embedded: Tensor) -> Tensor:
+        """The output of the UNet `frozen`, with this network's residuals added."""
+        own, state = svd_unet.descend(self, inputs, embedded), svd_unet.descend(frozen, inputs)
+        parts = zip(state.skips, self.controlnet_down_blocks, own.skips, self.gains, strict=True)
+        skips = tuple(skip.add(layer(x), alpha=gain) for skip, layer, x, gain in parts)
+        hidden = state.hidden + self.controlnet_mid_block(own.hidden)
+        return svd_unet.predict(frozen, state._replace(hidden=hidden, skips=skips))
+
+
+class SmallControlNet(ControlNet):
+    """The bundled one. Its entity features come from the backbone itself."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone.unet)
+        self._cells, self._stride, width = backbone.latent_shape[-2:], backbone.stride, self.width
+        self.heat_embedding, self.entity_embedding = (
+            nn.Sequential(nn.Conv2d(inputs, width, 1), nn.SiLU(), nn.Conv2d(width, width, 1))
+            for inputs in (self._stride**2, width)
+        )
+
+    def maps(self, backbone: Backbone, scene: Scene, context: Context, boxes: Boxes) -> Tensor:
+        return self.embed(boxes, entities(backbone, context, boxes))
+
     def embed(self, boxes: Boxes, vectors: Tensor, present: Tensor | float = 1.0) -> Tensor:
-        """Both maps, encoded: Gaussians at full size, and discs that hold the entity `vectors`.
+        """Gaussians at full size, and discs that hold the entity `vectors`.
 
         `present` (B, N, 1, 1, 1) is 0 for the objects that only pad a training batch.
         """
-        fine, coarse = (boxes.places((n, n)) for n in (self._side * self._stride, self._side))
+        fine = boxes.places(tuple(n * self._stride for n in self._cells))
         heat = (present * gaussian(fine)).amax(1).flatten(0, 1)[:, None]
-        vectors = vectors.expand(len(boxes.paths), -1, -1)
-        filled = torch.einsum("bnfhw,bnc->bfchw", present * discs(coarse), vectors).flatten(0, 1)
+        vectors, inside = vectors.expand(len(boxes.paths), -1, -1), discs(boxes.places(self._cells))
+        filled = torch.einsum("bnfhw,bnc->bfchw", present * inside, vectors).flatten(0, 1)
         dtype = self.controlnet_mid_block.weight.dtype
         heat = F.pixel_unshuffle(4 * heat, self._stride)
         return self.heat_embedding(heat.to(dtype)) + self.entity_embedding(filled.to(dtype))
-
-    def forward(self, frozen: Any, inputs: unet.Inputs, embedded: Tensor) -> Tensor:
-        """The output of the UNet `frozen`, with this network's residuals added."""
-        own, state = unet.descend(self, inputs, embedded), unet.descend(frozen, inputs)
-        parts = zip(state.skips, self.controlnet_down_blocks, own.skips, strict=True)
-        skips = tuple(skip + layer(residual) for skip, layer, residual in parts)
-        hidden = state.hidden + self.controlnet_mid_block(own.hidden)
-        return unet.predict(frozen, state._replace(hidden=hidden, skips=skips))

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from wmaudit.video.backbone import Backbone
+from wmaudit.video.backbones import Backbone, Context
 from wmaudit.video.boxes import Boxes
-from wmaudit.video.controls.controlnet import ControlNet, entities
+from wmaudit.video.controls.controlnet import ControlNet
 from wmaudit.video.controls.steered import Settings, Steered
+from wmaudit.video.scenes import Scene
 
 
 class DragAnything(Steered[Settings]):
@@ -18,6 +19,9 @@ class DragAnything(Steered[Settings]):
         super().__init__(backbone, settings)
         self.controlnet = controlnet
 
-    def steer(self, image: Tensor, boxes: Boxes) -> dict[str, Any]:
-        embedded = self.controlnet.embed(boxes, entities(self.backbone, image, boxes))
-        return {"predict": partial(self.controlnet, self.backbone.unet, embedded=embedded)}
+    def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
+        embedded = self.controlnet.maps(self.backbone, scene, context, boxes)
+        return {
+            "predict": partial(self.controlnet, self.backbone.unet, embedded=embedded),
+            "guide": lambda _, latents, __: latents.expand(len(boxes.paths), -1, -1, -1, -1),
+        }

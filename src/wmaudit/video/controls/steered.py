@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -12,80 +11,105 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
-from wmaudit.core.spec import Section
-from wmaudit.video import unet
-from wmaudit.video.backbone import Backbone
+from wmaudit.video.backbones import Backbone, Context, Inputs, Sampling, svd_unet
 from wmaudit.video.boxes import Boxes
+from wmaudit.video.controls import hooks
 from wmaudit.video.scenes import Scene
 
+Layers = tuple[tuple[int, int], ...]  # each an up block, and a layer within it
 
-class Settings(Section):
-    steps: int = Field(ge=2, le=1000)
-    layers: tuple[tuple[int, int], ...] = Field(min_length=1)  # up block, attention within it
+
+class Settings(Sampling):
+    layers: Layers = Field(min_length=1)  # of the attention whose features are aligned
     last: int = Field(ge=0)  # the step by which the motion is settled; features are read there
-    residual: float = Field(ge=0)  # the weight of the attention's own input; the paper has 0
+    residual: float = Field(0.0, ge=0)  # the weight of the attention's own input; the papers have 0
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
-class Enough(Exception):
-    """Leaves the UNet once the last wanted layer has been reached."""
-
-
 class Steered(ABC, Generic[SettingsT]):
     """A Generator. A method says how it changes the sampler."""
 
+    open, single = True, False
+
     def __init__(self, backbone: Backbone, settings: SettingsT) -> None:
-        self.backbone, self.settings = backbone, settings
+        self.backbone, self.settings, self.format = backbone, settings, backbone.format
+        self._most_rows = 1 << 20
 
     @abstractmethod
-    def steer(self, image: Tensor, boxes: Boxes) -> dict[str, Any]:
-        """The `predict` or `guide` for `Backbone.sample`."""
+    def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
+        """The `predict` or `guide` for `Backbone.sample`. `normal` has one row if all share it."""
 
-    @torch.no_grad()
+    def hooked(self) -> list[str]:
+        """The names of the UNet's layers that the method reads or changes."""
+        return [f"{hooks.transformer(*layer)}.norm1" for layer in self.settings.layers]
+
     def generate(
         self, scene: Scene, paths: Tensor, seeds: Sequence[int], warps: Tensor | None = None
     ) -> np.ndarray:
-        image, normal = self._start(scene, seeds)
-        boxes = Boxes.of(scene, paths.to(image), None if warps is None else warps.to(image))
-        return self._video(image, normal, **self.steer(image, boxes))
+        def some(rows: slice) -> np.ndarray:
+            context, normal = self._start(scene, seeds[rows])
+            bent = None if warps is None else warps[rows].to(normal)
+            boxes = Boxes.of(scene, paths[rows].to(normal), bent)
+            steering = self.steer(scene, context, normal, boxes)
+            return self._video(context, normal, len(boxes.paths), **steering)
 
-    @torch.no_grad()
+        return self._fitting(some, len(seeds))
+
     def uncontrolled(self, scene: Scene, seeds: Sequence[int]) -> np.ndarray:
-        return self._video(*self._start(scene, seeds))
+        def some(rows: slice) -> np.ndarray:
+            return self._video(*self._start(scene, seeds[rows]), len(seeds[rows]))
+
+        return self._fitting(some, len(seeds))
 
     @torch.no_grad()
     def features(self, scene: Scene, seed: int) -> Tensor:
-        s, (image, normal) = self.settings, self._start(scene, [seed])
-        steering = self.steer(image, Boxes.of(scene, image.new_tensor(scene.paths)[None]))
-        latents, sigma = self.backbone.sample(image, normal, s.steps, **steering, stop=s.last)
-        return self.aligned(self.backbone.inputs(latents, sigma, image)).float().cpu()
+        context, normal = self._start(scene, [seed])
+        boxes = Boxes.of(scene, normal.new_tensor(scene.paths)[None])
+        steering = self.steer(scene, context, normal, boxes)
+        latents, sigma = self.backbone.sample(context, normal, **steering, stop=self.settings.last)
+        return self.aligned(self.backbone.inputs(latents, sigma, context)).float().cpu()
 
-    def aligned(self, inputs: unet.Inputs) -> Tensor:
+    def aligned(self, inputs: Inputs) -> Tensor:
         """Self-attention in which every frame attends to the first, as (B, F, C, h, w)."""
-        net, maps = self.backbone.unet, []
+        blocks, found = [hooks.transformer(*layer) for layer in self.settings.layers], []
+        entering = hooks.outputs(self.backbone, inputs, [f"{name}.norm1" for name in blocks])
+        for name, flat in zip(blocks, entering, strict=True):
+            layer = self.backbone.unet.get_submodule(name).attn1
+            tokens = flat.unflatten(0, inputs.sample.shape[:2])
+            mixed = svd_unet.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
+            found.append(mixed.view_as(flat))
+            if self.settings.residual:
+                found.append(self.settings.residual * flat)
+        return torch.cat(hooks.as_maps(found, inputs), 2)
 
-        def record(layer: Any, arguments: tuple[Tensor, ...]) -> None:
-            tokens = arguments[0].unflatten(0, inputs.sample.shape[:2])
-            mixed = unet.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
-            both = torch.cat([mixed.view_as(tokens), self.settings.residual * tokens], -1)
-            maps.append(both.mT.unflatten(-1, (int(tokens.shape[2] ** 0.5), -1)))
-            if len(maps) == len(set(self.settings.layers)):
-                raise Enough
+    @torch.no_grad()
+    def _fitting(self, work: Callable[[slice], np.ndarray], count: int) -> np.ndarray:
+        """`work` on every row, in batches that shrink for good when memory runs out."""
+        videos, done = [], 0
+        while done < count:
+            rows = min(self._most_rows, count - done)
+            try:
+                videos.append(work(slice(done, done + rows)))
+                done += rows
+            except torch.OutOfMemoryError:
+                if rows == 1:
+                    raise InputError(
+                        "One video does not fit in the device's memory. Lower sampler.width, "
+                        "sampler.height, sampler.frames or sampler.chunk."
+                    ) from None
+                self._most_rows = rows // 2
+        return np.concatenate(videos)
 
-        with ExitStack() as hooks, suppress(Enough):
-            for block, index in set(self.settings.layers):
-                layer = net.up_blocks[block].attentions[index].transformer_blocks[0].attn1
-                hooks.enter_context(layer.register_forward_pre_hook(record))
-            unet.ascend(net, unet.descend(net, inputs))
-        return torch.cat(maps, 2)
+    def _start(self, scene: Scene, seeds: Sequence[int]) -> tuple[Context, Tensor]:
+        """Rows with one seed are one row, until the control sets them apart."""
+        noise = Noise.seeded(seeds[:1] if len(set(seeds)) == 1 else seeds)
+        context = self.backbone.context(scene, noise)
+        return context, noise.normal(*self.backbone.latent_shape).to(context.image)
 
-    def _start(self, scene: Scene, seeds: Sequence[int]) -> tuple[Tensor, Tensor]:
-        image = self.backbone.encode(torch.tensor(scene.image)[None, None])
-        return image, Noise.seeded(seeds).normal(*self.backbone.latent_shape).to(image)
-
-    def _video(self, image: Tensor, normal: Tensor, **steering: Any) -> np.ndarray:
-        latents, _ = self.backbone.sample(image, normal, self.settings.steps, **steering)
-        return self.backbone.decode(latents).cpu().numpy()
+    def _video(self, context: Context, normal: Tensor, rows: int, **steering: Any) -> np.ndarray:
+        latents, _ = self.backbone.sample(context, normal, **steering)
+        return self.backbone.decode(latents).expand(rows, -1, -1, -1, -1).cpu().numpy()

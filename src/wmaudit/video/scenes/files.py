@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 
 from wmaudit.core.errors import InputError
 from wmaudit.video import tracking
-from wmaudit.video.generator import Format
-from wmaudit.video.scenes import Scene, paths
+from wmaudit.video.scenes import Format, Scene, masks, paths, spread
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+MOST_KEYS, LONGEST_PROMPT = 100, 10_000  # text encoders read far less
 HINT = "A scene is an image and a .csv, .json or .npy path, with one name or alone in a folder."
 
 
@@ -24,17 +24,26 @@ class Source(NamedTuple):
     image: Path
     path: Path
 
+    @property
+    def files(self) -> list[Path]:
+        """All that the scene is read from."""
+        named = [self.path.with_name(r.mask) for r in paths.read(self.path) if r.mask]
+        return [self.image, self.path, *named, *_prompts(self)]
 
-def _entries(folder: Path) -> list[Path]:
+    def read(self, wanted: Format) -> Scene:
+        return read(self, wanted)
+
+
+def entries(folder: Path) -> list[Path]:
     def order(path: Path) -> list[str]:
         return [part.zfill(20) for part in re.split(r"(\d+)", path.name)]
 
     return sorted((p for p in folder.iterdir() if not p.name.startswith((".", "__"))), key=order)
 
 
-def _beside(file: Path, suffixes: tuple[str, ...], entries: list[Path]) -> Path:
+def _beside(file: Path, suffixes: tuple[str, ...], near: list[Path]) -> Path:
     """The file's partner: the one with its name, or the only one if the two are alone."""
-    others = [p for p in entries if p.suffix.lower() in suffixes]
+    others = [p for p in near if p.suffix.lower() in suffixes]
     named = [p for p in others if p.stem.lower() == file.stem.lower()]
     found = named or [p for p in others if p.name.lower() == "img.png"] or others
     if len(found) != 1:
@@ -43,10 +52,10 @@ def _beside(file: Path, suffixes: tuple[str, ...], entries: list[Path]) -> Path:
 
 
 def _in_folder(folder: Path) -> list[Source]:
-    entries = _entries(folder)
-    files = [p for p in entries if p.suffix.lower() in paths.READERS]
-    images = [p for p in entries if p.suffix.lower() in IMAGES]
-    if not images and any(map(Path.is_dir, entries)):
+    inside = entries(folder)
+    files = [p for p in inside if p.suffix.lower() in paths.READERS]
+    images = [p for p in inside if p.suffix.lower() in IMAGES]
+    if not images and any(map(Path.is_dir, inside)):
         return []
     by_stem = defaultdict(list)
     for image in images:
@@ -62,19 +71,24 @@ def find(path: Path) -> list[Source]:
     """From an image, a path file, a folder of them, or a folder of such folders."""
     if not path.exists():
         raise InputError(f"There is no file or folder {path}.")
-    if path.is_dir():
+    if (path / "trajectory").is_dir() and (path / "image").is_dir():  # as AnyI2V keeps them
+        listed = [p for p in entries(path / "trajectory") if p.suffix.lower() in paths.READERS]
+        images = entries(path / "image")
+        if found := [Source(p.stem, _beside(p, IMAGES, images), p) for p in listed]:
+            return found
+    elif path.is_dir():
         found = _in_folder(path)
-        for folder in filter(Path.is_dir, [] if found else _entries(path)):
+        for folder in filter(Path.is_dir, [] if found else entries(path)):
             inside = _in_folder(folder)
-            if not inside and any(p.suffix.lower() in IMAGES for p in _entries(folder)):
+            if not inside and any(p.suffix.lower() in IMAGES for p in entries(folder)):
                 raise InputError(f"{folder} holds an image but no path. {HINT}")
             found += inside
         if found:
             return found
     elif path.suffix.lower() in IMAGES:
-        return [Source(path.stem, path, _beside(path, tuple(paths.READERS), _entries(path.parent)))]
+        return [Source(path.stem, path, _beside(path, tuple(paths.READERS), entries(path.parent)))]
     elif path.suffix.lower() in paths.READERS:
-        return [Source(path.stem, _beside(path, IMAGES, _entries(path.parent)), path)]
+        return [Source(path.stem, _beside(path, IMAGES, entries(path.parent)), path)]
     raise InputError(f"{path} holds no scene. {HINT}")
 
 
@@ -92,8 +106,8 @@ def read_image(file: Path) -> Image.Image:
 
 
 def _check(number: int, request: paths.Request, size: tuple[int, int], frames: int) -> None:
-    (box, path), which = request, f"object {number}"
-    if not (np.abs(np.concatenate(request)) < 1e9).all():
+    (box, path, *_), which = request, f"object {number}"
+    if not (np.abs(np.concatenate([box, path])) < 1e9).all():
         raise ValueError(f"{which} has a NaN or infinite coordinate")
     if len(path) < frames:
         raise ValueError(f"{which} has too few frames: {len(path)}, and the model makes {frames}")
@@ -104,26 +118,53 @@ def _check(number: int, request: paths.Request, size: tuple[int, int], frames: i
         raise ValueError(f"{which} has {corners}, outside the {size[0]}×{size[1]} frame")
 
 
+def _prompts(source: Source) -> list[Path]:
+    places = source.image.with_suffix(".txt"), source.image.with_name("prompt.txt")
+    return [file for file in places if file.is_file()][:1]
+
+
+def _placed(
+    request: paths.Request, file: Path, size: tuple[int, int], wanted: Format
+) -> paths.Request:
+    """With its box and path in the image's pixels, and its key points in the box's units."""
+    box, path, keys, mask, canvas = request
+    if mask is not None:
+        if Path(mask).name != mask or not mask or not file.with_name(mask).is_file():
+            raise ValueError(f"the mask {mask!r:.60} is not a file in the same folder")
+        white = np.array(read_image(file.with_name(mask)).convert("L").resize(size)) > 127
+        box = box + np.outer([-0.5, 0.5], masks.circle(white, wanted)[1])
+    with np.errstate(all="ignore"):  # a box with no size is refused later
+        keys = np.zeros((1, 2)) if keys is None else (keys - box.mean(0)) / (box[1] - box[0]) * 2
+    scale = np.divide(size, canvas or size)
+    return paths.Request(
+        box * scale, path * scale, np.where((abs(keys) <= 1).all(1, keepdims=True), keys, 0)
+    )
+
+
 def read(source: Source, wanted: Format) -> Scene:
-    """The image is stretched to the model's size, and each path is spread over its frames."""
-    image, size = read_image(source.image), (wanted.width, wanted.height)
-    scale, centres = np.divide(size, image.size), []
+    image = read_image(source.image)
     try:
-        requests = paths.read(source.path)
-        for number, (box, path) in enumerate(requests, 1):
-            _check(number, paths.Request(box, path), image.size, wanted.frames)
-            times = np.linspace(0, len(path) - 1, wanted.frames), np.arange(len(path))
-            centres.append(
-                box.mean(0) + np.stack([np.interp(*times, x - x[0]) for x in path.T], -1)
-            )
+        requests = [_placed(r, source.path, image.size, wanted) for r in paths.read(source.path)]
+        for number, request in enumerate(requests, 1):
+            _check(number, request, image.size, wanted.frames)
+        keys = [np.asarray(request.keys)[:MOST_KEYS] for request in requests]
         scene = Scene(
             source.name,
-            np.array(image.resize(size, Image.Resampling.LANCZOS)),
-            np.array([(box[1] - box[0]) * scale for box, _ in requests], np.float32),
-            (np.array(centres) * scale).astype(np.float32),
-        )
+            np.array(image),
+            np.array([box[1] - box[0] for box, *_ in requests]),
+            np.array([box.mean(0) + spread(p - p[0], wanted.frames) for box, p, *_ in requests]),
+            np.array([np.resize(k, (max(map(len, keys)), 2)) for k in keys], np.float32),
+            "".join(_start_of(file) for file in _prompts(source)),
+        ).fitted(wanted)
         if not tracking.counted(scene).any():
             raise ValueError("every path is outside the frame after its first point")
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"In {source.path}, {error}.") from None
     return scene
+
+
+def _start_of(file: Path) -> str:
+    with file.open(encoding="utf-8-sig", errors="replace") as stream:
+        return stream.read(LONGEST_PROMPT).strip()

@@ -1,4 +1,4 @@
-"""Boxes and paths from SG-I2V's traj.npy, or from a CSV or JSON file that a person typed.
+"""Boxes and paths from each method's example format, or from a CSV or JSON file that was typed.
 
 A reader raises ValueError with the cause; its caller names the file.
 """
@@ -15,12 +15,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 MAX_BYTES, MAX_OBJECTS, MAX_FRAMES = 10_000_000, 100, 10_000
+ANYI2V_SIDE = 512
 COLUMNS = ("object", "frame", "x", "y", "width", "height")
 
 
 class Request(NamedTuple):
     box: np.ndarray  # (2, 2): the top left and bottom right corners in the first frame
     path: np.ndarray  # (F, 2): only its offsets from the first point are used
+    keys: np.ndarray | None = None  # (K, 2): points on the object
+    mask: str | None = None  # a file beside it that gives the box's size
+    canvas: int | None = None  # the side of the square that the positions are on, if not the image
 
 
 def read_npy(file: Path) -> list[Request]:
@@ -48,19 +52,59 @@ def _lower(keys: list[tuple[str, Any]]) -> dict[str, Any]:
     return lowered
 
 
-def read_json(file: Path) -> list[Request]:
-    content = json.loads(file.read_bytes(), object_pairs_hook=_lower)
+def _points(value: Any) -> np.ndarray:
+    if (points := np.array(value, float)).shape[1:] != (2,):
+        raise TypeError
+    return points
+
+
+def _box(value: Any) -> np.ndarray:
+    return np.array(value, float).reshape(2, 2)
+
+
+def _typed(content: Any) -> list[Request]:
     listed = content.get("objects", [content]) if isinstance(content, dict) else content
+    return [Request(_box(each["box"]), _points(each["path"])) for each in listed]
+
+
+def _draganything(content: Any) -> list[Request]:
+    found = [(_points(each["trajectory"]), each["mask_name"] + "") for each in content.values()]
+    return [Request(path[[0, 0]], path, mask=mask) for path, mask in found]
+
+
+def _anyi2v(content: Any) -> list[Request]:
+    boxes, found = list(map(_box, content["bounding_box"])), []
+    targets = map(_box, content.get("target_box", boxes))
+    points = content.get("query_point") or [None] * len(boxes)
+    for box, target, path, keys in zip(boxes, targets, content["center_traj"], points, strict=True):
+        if np.abs(np.diff(target - box, axis=0)).max() > 1:
+            raise TypeError
+        found.append(
+            Request(box, _points(path), _points(keys) if keys else None, None, ANYI2V_SIDE)
+        )
+    return found
+
+
+NEEDS = {
+    _typed: 'each object needs "box": [x1, y1, x2, y2] and "path": [[x, y], ...]',
+    _draganything: 'each object needs a "mask_name" and a "trajectory": [[x, y], ...]',
+    _anyi2v: '"bounding_box" and "center_traj" need one entry for each object, and a '
+    '"target_box" of another size cannot be run',
+}
+
+
+def read_json(file: Path) -> list[Request]:
+    content, reader = json.loads(file.read_bytes(), object_pairs_hook=_lower), _typed
+    if isinstance(content, dict) and "center_traj" in content:
+        reader = _anyi2v
+    elif isinstance(content, dict) and any(
+        isinstance(v, dict) and "trajectory" in v for v in content.values()
+    ):
+        reader = _draganything
     try:
-        found = [Request(np.array(o["box"], float), np.array(o["path"], float)) for o in listed]
-        if all(box.size == 4 and path.shape[1:] == (2,) for box, path in found):
-            return [Request(box.reshape(2, 2), path) for box, path in found]
-    except (KeyError, TypeError, ValueError, OverflowError):
-        pass
-    raise ValueError(
-        'it has the wrong shape; each object needs "box": [x1, y1, x2, y2] and '
-        '"path": [[x, y], ...]'
-    )
+        return reader(content)
+    except (IndexError, KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(f"it has the wrong shape; {NEEDS[reader]}") from None
 
 
 def _header(lines: list[str]) -> tuple[int, list[str], dict[str, Any]]:

@@ -9,7 +9,7 @@ from wmaudit import zoo
 from wmaudit.core.errors import require_extra, unknown
 from wmaudit.core.store import Store
 
-RECIPES = {"tdmpc2": "tdmpc2", "svd": "video"}
+RECIPES = {"tdmpc2": "tdmpc2", "dreamerv3": "dreamerv3", "svd": "video"}
 
 
 def train(name: str, folder: Path) -> None:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from wmaudit.video.backbone import Backbone
+from wmaudit.video.backbones.svd import SVD
 from wmaudit.video.boxes import Boxes
-from wmaudit.video.controls.controlnet import ControlNet, entities
+from wmaudit.video.controls.controlnet import SmallControlNet, entities
 from wmaudit.zoo.recipes import svd
 
 
-def train_controlnet(backbone: Backbone, rounds: int, state: Path) -> ControlNet:
+def train_controlnet(backbone: SVD, rounds: int, state: Path) -> SmallControlNet:
     torch.manual_seed(0)
-    controlnet = ControlNet(backbone)
+    controlnet = SmallControlNet(backbone)
 
     def prepare(data: svd.Round) -> Callable[[Tensor], Tensor]:
         latents, extent = svd.encode_all(backbone, data.videos), torch.tensor(data.scenes[0].extent)
@@ -27,7 +27,7 @@ def train_controlnet(backbone: Backbone, rounds: int, state: Path) -> ControlNet
 
         def loss(rows: Tensor) -> Tensor:
             boxes = Boxes(paths[rows], sizes[rows].clamp_min(1), extent)
-            vectors = entities(backbone, latents[rows, :1], boxes)
+            vectors = entities(backbone, backbone.blank(latents[rows, :1]), boxes)
             embedded = controlnet.embed(boxes, vectors, sizes[rows, :, 0, None, None, None] > 0)
             predict = partial(controlnet, backbone.unet, embedded=embedded)
             return svd.denoising_loss(backbone, latents[rows], predict, typical=6.0)
@@ -35,5 +35,5 @@ def train_controlnet(backbone: Backbone, rounds: int, state: Path) -> ControlNet
         return loss
 
     with torch.compiler.set_stance("force_eager"):  # too short a run to repay compiling again
-        svd.fit(controlnet, prepare, rounds, 3e-3, state / "controlnet.pt")
+        svd.fit(controlnet, prepare, rounds, 3e-3, state / "controlnet.pt", bold=True)
     return controlnet

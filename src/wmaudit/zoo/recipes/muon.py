@@ -1,4 +1,4 @@
-"""The optimiser of the video recipes."""
+"""The optimiser of the video and DreamerV3 recipes."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from wmaudit.core.seeds import training_seed
-from wmaudit.video.backbone import Backbone, Predictor
+from wmaudit.video.backbones import Predictor, Sampling
+from wmaudit.video.backbones.svd import SVD
 from wmaudit.video.scenes import Scene, sprites
 from wmaudit.zoo.recipes.muon import Muon, reduced_precision
 from wmaudit.zoo.recipes.progress import resumable
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 FOLD, WIDTH = 4, 64
 CLIPS, UPDATES, BATCH = 400, 200, 8  # of a round
+BOLD_FROM = 100  # the round whose seeds the bold clips start at
 CROP, CROP_FRAMES, DECODER_ROUNDS = 32, 3, 6
 
 
@@ -31,7 +34,7 @@ class Round(NamedTuple):
     videos: Tensor  # uint8 (CLIPS, F, H, W, 3)
 
 
-def untrained() -> Backbone:
+def untrained() -> SVD:
     torch.manual_seed(0)
     vae: Any = diffusers.AutoencoderKLTemporalDecoder(
         in_channels=3 * FOLD**2,
@@ -61,7 +64,7 @@ def untrained() -> Backbone:
         timestep_spacing="leading",
         timestep_type="continuous",
     )
-    return Backbone(vae, unet, scheduler)
+    return SVD(vae, unet, scheduler, Sampling())
 
 
 def fit(
@@ -70,12 +73,18 @@ def fit(
     rounds: int,
     rate: float,
     file: Path,
+    bold: bool = False,
 ) -> None:
-    """Train `module` on new clips each round. `prepare` gives the loss of some of those clips."""
+    """Train `module` on new clips each round. `prepare` gives the loss of some of those clips.
+
+    `bold` clips have stripes of up to thrice the contrast, which makes them worth copying.
+    """
     torch.set_flush_denormal(True)
     optimiser = Muon(module.requires_grad_(True), rate)
     for number in resumable(rounds, file, model=module, optimiser=optimiser):
-        clips = [sprites.clip(training_seed(number * CLIPS + index)) for index in range(CLIPS)]
+        first = (number + BOLD_FROM * bold) * CLIPS
+        shades = (1 - 0.9 * bold * torch.rand(CLIPS).sqrt()).tolist()
+        clips = [sprites.clip(training_seed(first + n), shade) for n, shade in enumerate(shades)]
         scenes, videos = zip(*clips, strict=True)
         with torch.no_grad(), reduced_precision():
             loss_of = prepare(Round(scenes, torch.from_numpy(np.stack(videos))))
@@ -88,7 +97,7 @@ def fit(
     module.requires_grad_(False)
 
 
-def reconstruction_loss(backbone: Backbone, videos: Tensor) -> Tensor:
+def reconstruction_loss(backbone: SVD, videos: Tensor) -> Tensor:
     """The latent is held to unit scale. Noise on it teaches the decoder to forgive the UNet."""
     target = backbone.to_channels(videos)
     latent = backbone.vae.encode(target).latent_dist.mode().float()
@@ -99,13 +108,15 @@ def reconstruction_loss(backbone: Backbone, videos: Tensor) -> Tensor:
 
 
 def denoising_loss(
-    backbone: Backbone, latents: Tensor, predict: Predictor, typical: float
+    backbone: SVD, latents: Tensor, predict: Predictor, typical: float, spread: float = 1.4
 ) -> Tensor:
     """The error of v at noise levels around `typical`, spread evenly over the batch."""
     quantiles = (torch.randperm(len(latents)) + torch.rand(len(latents))) / len(latents)
-    sigma = typical * (1.4 * torch.special.ndtri(0.01 + 0.98 * quantiles)).exp()
+    sigma = typical * (spread * torch.special.ndtri(0.01 + 0.98 * quantiles)).exp()
     level, noise = sigma.view(-1, 1, 1, 1, 1), torch.randn_like(latents)
-    predicted = predict(backbone.inputs(latents + level * noise, sigma, latents[:, :1]))
+    predicted = predict(
+        backbone.inputs(latents + level * noise, sigma, backbone.blank(latents[:, :1]))
+    )
     return F.mse_loss(predicted, (noise - level * latents) / (level**2 + 1).sqrt())
 
 
@@ -116,11 +127,11 @@ def compile_blocks(network: nn.Module) -> None:
             block.compile(dynamic=False)
 
 
-def encode_all(backbone: Backbone, videos: Tensor) -> Tensor:
+def encode_all(backbone: SVD, videos: Tensor) -> Tensor:
     return torch.cat([backbone.encode(some) for some in videos.split(BATCH)])
 
 
-def train_backbone(state: Path, vae_rounds: int, unet_rounds: int) -> Backbone:
+def train_backbone(state: Path, vae_rounds: int, unet_rounds: int, bold_rounds: int) -> SVD:
     backbone = untrained()
 
     def for_vae(data: Round) -> Callable[[Tensor], Tensor]:
@@ -134,12 +145,14 @@ def train_backbone(state: Path, vae_rounds: int, unet_rounds: int) -> Backbone:
 
         return loss
 
-    def for_unet(data: Round) -> Callable[[Tensor], Tensor]:
+    def for_unet(typical: float, spread: float, data: Round) -> Callable[[Tensor], Tensor]:
         latents = encode_all(backbone, data.videos)
-        return lambda rows: denoising_loss(backbone, latents[rows], backbone.predict, typical=2.5)
+        predict = backbone.predict
+        return lambda rows: denoising_loss(backbone, latents[rows], predict, typical, spread)
 
     fit(backbone.vae, for_vae, vae_rounds, 4e-3, state / "vae.pt")
     compile_blocks(backbone.unet)
-    fit(backbone.unet, for_unet, unet_rounds, 4e-3, state / "unet.pt")
+    fit(backbone.unet, partial(for_unet, 2.5, 1.4), unet_rounds, 4e-3, state / "unet.pt")
+    fit(backbone.unet, partial(for_unet, 2.5, 1.15), bold_rounds, 4e-3, state / "bold.pt", True)
     fit(backbone.vae.decoder, for_vae, DECODER_ROUNDS, 3e-3, state / "decoder.pt")
     return backbone

@@ -9,7 +9,7 @@ from torch import nn
 
 from wmaudit import zoo
 from wmaudit.core import files
-from wmaudit.video import checkpoint
+from wmaudit.video import checkpoint, parts
 from wmaudit.zoo.recipes.draganything import train_controlnet
 from wmaudit.zoo.recipes.svd import train_backbone
 
@@ -20,11 +20,16 @@ def save(module: nn.Module, file: Path) -> None:
 
 
 def train(
-    folder: Path, control: str, vae_rounds: int, unet_rounds: int, controlnet_rounds: int = 0
+    folder: Path,
+    control: str,
+    vae_rounds: int,
+    unet_rounds: int,
+    bold_rounds: int,
+    controlnet_rounds: int = 0,
 ) -> None:
-    backbone = train_backbone(folder / "state", vae_rounds, unet_rounds)
+    backbone = train_backbone(folder / "state", vae_rounds, unet_rounds, bold_rounds)
     for name, network in (("vae", backbone.vae), ("unet", backbone.unet)):
-        save(network, folder / name / checkpoint.WEIGHTS)
+        save(network, folder / name / parts.WEIGHTS)
         network.save_config(folder / name)
     backbone.scheduler.save_config(folder / "scheduler")
     if control == "draganything":

@@ -16,8 +16,10 @@ from wmaudit.planning.models.dreamerv3.agent import Settings
 from wmaudit.planning.models.dreamerv3.network import BlockGRU, Dialect, Dreamer, Layer
 from wmaudit.planning.models.dreamerv3.reading import Config, Parts, Run, camera, task_name
 
-FILES = ("agent.pkl", "checkpoint.pkl", "checkpoint.ckpt")
+EXPORT = "agent.safetensors"  # the same parameters in PyTorch's layouts, as the bundled agents are
+FILES = ("agent.pkl", "checkpoint.pkl", "checkpoint.ckpt", EXPORT)
 UNUSED = r"(opt|dec|slowval|slowval_count|retnorm|advnorm)/"
+HEADS = {"reward": "rew", "cont": "con", "value": "val", "actor": "pol"}
 NETWORKS = ("dyn.rssm", "enc.simple", "rewhead", "conhead", "value", "policy")
 
 
@@ -34,8 +36,10 @@ def find(path: Path) -> Path | None:
     return next((path / name for name in FILES if (path / name).is_file()), None)
 
 
-def _weights(file: Path) -> Weights:
+def read_weights(file: Path) -> Weights:
     """Under PyTorch's names and layouts."""
+    if file.name == EXPORT:
+        return Weights.read(file)
     content, tensors = pickles.read(file), {}
     try:
         content = content.get("agent", content)
@@ -57,13 +61,14 @@ def _weights(file: Path) -> Weights:
     return Weights(file, tensors)
 
 
-def _model(weights: Weights, dialect: Dialect) -> Dreamer:
+def assemble(weights: Weights, dialect: Dialect) -> Dreamer:
     parts = Parts(weights, UNUSED, layer_norm=False)
 
     def numbered(name: str, *last: str) -> list[Layer]:
         return parts.stack(lambda n: (f"{name}{n}", f"{name}{n}norm"), *last)
 
     def head(name: str, *last: str) -> list[Layer]:
+        name = HEADS[name]
         ends = (f"{name}/head/{end}" for end in last)
         return parts.stack(lambda n: (f"{name}/mlp/linear{n}", f"{name}/mlp/norm{n}"), *ends)
 
@@ -75,10 +80,10 @@ def _model(weights: Weights, dialect: Dialect) -> Dreamer:
         "vector": numbered("enc/mlp"),
         "prior": numbered("dyn/prior", "dyn/priorlogit"),
         "posterior": numbered("dyn/obs", "dyn/obslogit"),
-        "reward": head("rew", "logits"),
-        "cont": head("con", "logit"),
-        "value": head("val", "logits"),
-        "actor": head("pol", *sorted(outputs or ["action/mean"])),
+        "reward": head("reward", "logits"),
+        "cont": head("cont", "logit"),
+        "value": head("value", "logits"),
+        "actor": head("actor", *sorted(outputs or ["action/mean"])),
     }
     inputs = [parts.layer(f"dyn/dynin{n}", f"dyn/dynin{n}norm") for n in range(3)]
     cell = BlockGRU(inputs, numbered("dyn/dynhid"), parts.layer("dyn/dyngru"))
@@ -114,11 +119,12 @@ def _environment(config: Config, task: str) -> EnvSettings:
         return EnvSettings(task, 1, state="sorted")
     chosen = config.get("env.dmc.camera", -1)
     chosen = camera(task, quadruped=2) if chosen < 0 else chosen
-    return EnvSettings(task, config.get("env.dmc.repeat", 1), camera=chosen, state="sorted")
+    repeat, shadows = config.get("env.dmc.repeat", 1), config.get("env.dmc.shadows", True)
+    return EnvSettings(task, repeat, camera=chosen, shadows=shadows, state="sorted")
 
 
 def read(file: Path) -> Run:
-    weights = _weights(file)
+    weights = read_weights(file)
     beside = (folder / "config.yaml" for folder in file.absolute().parents[:3])
     config = Config(beside)
     for network in NETWORKS:
@@ -145,7 +151,7 @@ def read(file: Path) -> Run:
         std_range=(config.get("agent.policy.minstd", 0.1), config.get("agent.policy.maxstd", 1.0)),
         continue_scale=1 / discount if config.get("agent.contdisc", True) else 1.0,
     )
-    model = _model(weights, dialect)
+    model = assemble(weights, dialect)
     classes = config.get("agent.dyn.rssm.classes", model.stoch // 32 * (model.stoch % 32 == 0))
     settings = Settings(classes or None, True, config.get("agent.imag_length", 15), discount)
     assumed = {} if config.file else {"every setting": "upstream's defaults (no config.yaml)"}

@@ -7,14 +7,9 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from wmaudit.video.backbones import Inputs
+
 SHORT = 64  # tokens; up to here a CPU is faster without its fused attention kernel
-
-
-class Inputs(NamedTuple):
-    sample: Tensor  # (B, F, 2C, h, w): the scaled noisy latent, then the image's latent
-    timestep: Tensor  # (B,)
-    embedding: Tensor  # (B, 1, D)
-    time_ids: Tensor  # (B, 3)
 
 
 class Descent(NamedTuple):
@@ -61,6 +56,7 @@ class Processor:
 def descend(net: Any, inputs: Inputs, added: Tensor | float = 0.0) -> Descent:
     """The way down a UNet, or a ControlNet's copy of it. `added` joins after the first layer."""
     (rows, frames), dtype = inputs.sample.shape[:2], net.conv_in.weight.dtype
+    assert inputs.time_ids is not None
     ids = net.add_time_proj(inputs.time_ids.flatten()).view(rows, -1)
     temb = net.time_embedding(net.time_proj(inputs.timestep).to(dtype))
     temb = (temb + net.add_embedding(ids.to(dtype))).repeat_interleave(frames, 0)
