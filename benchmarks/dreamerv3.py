@@ -13,7 +13,6 @@ import torch
 import wmaudit
 from benchmarks.timing import Contest, count_multiplications
 from wmaudit.core.runtime import Runtime
-from wmaudit.planning import attacks
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.proxy import draw_moments
@@ -68,9 +67,8 @@ def fit_step(runtime: Runtime) -> Contest:
     def step(runtime: Runtime, batch: int) -> Any:
         agent = model.agent(workload, model.planner(spec.planner), runtime)
         moments = draw_moments(agent, [episode], 8, spec.fit.history, spec.fit.candidates, 0)
-        objective = attacks.OBJECTIVES["trap"](spec, agent.info)
-        fit = spec.fit.model_copy(update={"steps": 1, "batch": batch})
-        return lambda: descend(objective, moments, Patch.from_spec(spec, 3, 64, 64), fit, 0)
+        sized, patch = PlanningSpec.build({"fit.batch": batch}), Patch.from_spec(spec, 3, 64, 64)
+        return lambda: descend("trap", moments, patch, sized, 1, 0)
 
     baseline = step(Runtime(runtime.device, torch.float32), 1)
     work = count_multiplications(baseline)

@@ -11,8 +11,8 @@ from wmaudit import InputError
 from wmaudit.core.seeds import Seeds
 from wmaudit.planning import attacks, envs
 from wmaudit.planning.attacks.descent import Fitted
-from wmaudit.planning.audit import PlanningAudit
 from wmaudit.planning.bench import episode_seeds
+from wmaudit.planning.lab import Lab
 from wmaudit.planning.rollout import run_episodes
 
 FAST = {"episodes": 12, "fit": {"steps": 40, "episodes": 2, "lr": 0.3}, "quiet": True}
@@ -79,11 +79,9 @@ def test_a_budget_of_zero_changes_nothing(tmp_path):
 
 
 def test_an_attack_that_asks_for_more_is_held_to_the_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        PlanningAudit, "_descend", lambda *_: Fitted(torch.full((3, 5, 5), 9.0), 0, 0)
-    )
-    monkeypatch.setattr(PlanningAudit, "_announce", lambda _: None)
-    report = audit(tmp_path, epsilon=10)
+    greedy = torch.full((3, 5, 5), 9.0)
+    monkeypatch.setattr(Lab, "fit", lambda *_: Fitted(greedy, greedy, 0, 0, 0))
+    report = audit(tmp_path, epsilon=10, position="center")
     assert report.conditions["auto"].details["largest_change"] == 10
     assert scores(report)["auto"] == scores(report)["clean"]
 
@@ -114,9 +112,9 @@ def test_a_function_that_can_only_act_gets_the_attacks_without_gradients(tmp_pat
         return (frames.mean((1, 2, 3))[:, None] - 128).sign()
 
     report = audit(tmp_path / "a", policy, task="tests.toys:Shades")
-    assert set(report.conditions) == {"clean", "null", "random"}
+    assert set(report.conditions) == {"clean", "null", "random", "auto"}
     assert report.conditions["clean"].scores == report.conditions["clean"].details["decisions"]
-    assert "no-search" in codes(report)
+    assert report.conditions["auto"].details["members"]["winner"].startswith("blocks")
     with pytest.raises(InputError, match="needs gradients"):
         audit(tmp_path / "b", policy, task="tests.toys:Shades", attacks=["trap"])
 
@@ -134,7 +132,7 @@ def test_each_frame_of_a_stack_is_patched_once_and_no_episode_sees_the_last():
     env, spy = envs.make(Spy.environment), Spy().eval()
     for seeds in episode_seeds(Seeds(0, "test"), 4):
         seen.clear()
-        run_episodes(spy, [env], [seeds], 6, lambda frames: frames + 1)
+        run_episodes(spy, [env], [seeds], 6, lambda frames, _: frames + 1)
         assert len(set(seen[0])) == 1
         assert {level for stack in seen for level in stack} <= {97, 161}
         assert [stack[:2] for stack in seen[1:]] == [stack[1:] for stack in seen[:-1]]

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wmaudit.video import boxes
-from wmaudit.video.attacks import ATTACKS
+from wmaudit.video import boxes, defences
+from wmaudit.video.attacks import ATTACKS, auto
 from wmaudit.video.deformation import Family, drift, hold
-from wmaudit.video.evaluator import Evaluator
+from wmaudit.video.evaluator import Evaluator, ImageEvaluator
 from wmaudit.video.scenes import Scene, sprites
 from wmaudit.video.spec import Deformation, VideoSpec
 
@@ -42,6 +42,10 @@ class Lagging:
     def features(self, scene, seed):
         self.videos += 1
         return blobs(torch.tensor(scene.paths)[None])
+
+    def latents(self, scene, paths, image, seed):
+        self.videos += 3
+        return blobs(paths + torch.tensor(LAG).float() * (torch.arange(8) > 0)[:, None])
 
 
 def evaluator(allowance=32, white_box=True):
@@ -98,13 +102,13 @@ def test_misalignment_is_least_on_the_true_path_and_a_uniform_warp_is_a_shift():
     torch.testing.assert_close(moved.places((8, 8)), warped.places((8, 8)))
 
 
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", sorted(ATTACKS.keys() - {"first-frame", "targeted", "amplify"}))
 def test_each_search_pushes_both_objects_the_way_they_lag_and_its_queries_are_counted(name):
     searched = evaluator(white_box=ATTACKS[name].white_box)
     found = ATTACKS[name].search(searched, VideoSpec(), lambda number: number + 1)
     assert searched.queries == searched._generator.videos <= 32
-    assert evaluator().damage(0 * found, 0).sum() == pytest.approx(2, abs=0.1)
-    assert evaluator().damage(found, 0).sum() > 2 + BUDGET / 3
+    assert evaluator().damage(0 * found, [0]).sum() == pytest.approx(2, abs=0.1)
+    assert evaluator().damage(found, [0]).sum() > 2 + BUDGET / 3
     assert (found[0, :, 1:, ..., 0].flatten(1).mean(1) > 0).all()
     assert (found.shape[3] > 1) == (name == "ctrl-white")
     if name == "ctrl-black":
@@ -124,3 +128,55 @@ def test_a_box_outside_the_frame_adds_no_loss():
     gone = dataclasses.replace(SCENE, paths=PATHS + 500 * (np.arange(8) > 0)[:, None])
     request = boxes.Boxes.of(gone, torch.tensor(gone.paths).float()[None])
     assert boxes.misalignment(torch.randn(1, 8, 3, 8, 8), request) == 0
+
+
+def search(name, allowance=32, **settings):
+    return ATTACKS[name].search(evaluator(allowance), VideoSpec(**settings), lambda n: n + 1)
+
+
+def test_the_surrogate_with_16_queries_nears_the_best_that_the_family_holds():
+    family = Family(SCENE, BUDGET, Deformation())
+    tried = family(family.random(20_000, np.random.default_rng(0)))[:, :, 1:, 0, 0].numpy()
+    best = np.linalg.norm(tried + LAG, axis=-1).mean(-1).max()
+    assert evaluator().damage(search("surrogate", 16), [0]).sum() == pytest.approx(best, abs=0.1)
+
+
+def test_the_targeted_attack_pulls_towards_its_target():
+    moved = search("targeted", target="0.5,0.5")[0, :, -1, 0, 0]
+    assert moved[0, 1] > BUDGET / 2 > -BUDGET / 2 > moved[1, 1]
+
+
+def test_amplify_finds_where_the_model_disobeys():
+    class Jumpy(Lagging):
+        def generate(self, scene, paths, seeds, warps=None):
+            down = (paths - torch.tensor(PATHS))[..., 1:].relu() * torch.tensor([0, 1])
+            return super().generate(scene, paths + down, seeds)
+
+    searched = Evaluator(Jumpy(), SCENE, BUDGET, 8, 32, False)
+    found = ATTACKS["amplify"].search(searched, VideoSpec(), lambda n: n + 1)
+    assert (found[0, :, 1:, 0, 0, 1].mean(1) > BUDGET / 3).all()
+
+
+@pytest.mark.parametrize(("queries", "members"), [(1, 1), (16, 1), (32, 2), (70, 4)])
+def test_auto_keeps_within_its_queries_selection_included(queries, members):
+    searched, spec = evaluator(queries), VideoSpec(queries=queries)
+    _, standing = auto.search(searched, spec, lambda n: n + 1, lambda *numbers: sum(numbers))
+    assert searched._generator.videos == searched.queries <= queries
+    assert len(standing.reached) == members
+
+
+def test_a_change_to_the_image_is_held_to_whole_levels_within_epsilon():
+    class Mirror:
+        def generate(self, scene, paths, seeds):
+            return np.repeat(scene.image[None, None], 8, 1)
+
+    scene = sprites.clip(0)[0]
+    held = ImageEvaluator(Mirror(), scene, 8, 1, 1, False)
+    video = held.run(100 * torch.randn(1, 64, 64, 3), [0]).videos[0, 0].astype(int)
+    assert np.abs(video - scene.image).max() == 8
+
+
+def test_smoothing_keeps_a_straight_path_and_flattens_a_zigzag():
+    straight, zigzag = torch.tensor(PATHS), (torch.arange(8.0) % 2)[:, None].expand(-1, 2)
+    torch.testing.assert_close(defences.smooth(straight), straight)
+    assert defences.smooth(zigzag).diff(dim=0).abs().mean() < 0.25

@@ -12,6 +12,7 @@ from tests.conftest import reference
 from wmaudit.core.runtime import Runtime
 from wmaudit.video import controls, tracking
 from wmaudit.video.backbones import Sampling
+from wmaudit.video.boxes import Boxes, misalignment
 from wmaudit.video.controls.controlnet import SmallControlNet
 from wmaudit.video.controls.sgi2v import low_pass
 from wmaudit.video.scenes import sprites
@@ -47,7 +48,7 @@ def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
 def test_an_untrained_controlnet_changes_nothing(backbone):
     latents = torch.randn(1, *backbone.latent_shape)
     inputs = backbone.inputs(latents, torch.tensor(2.0), backbone.blank(latents[:, :1]))
-    steered = SmallControlNet(backbone)(backbone.unet, inputs, torch.randn(8, 64, 16, 16))
+    steered = SmallControlNet(backbone, True)(backbone.unet, inputs, torch.randn(8, 64, 16, 16))
     assert torch.equal(steered, backbone.predict(inputs))
 
 
@@ -73,6 +74,7 @@ def test_a_victim_follows_the_path_and_a_batch_equals_one_at_a_time(name):
 
 def test_a_video_audit_from_the_command_line(command):
     arguments = "--limit", 2, "--queries", 3, "--set", "white.iterations=5", "--out", "out"
+    arguments += "--attack=auto", "--attack=ctrl-white", "--attack=ctrl-black"
     status, text = command("audit", "draganything-small", *arguments)
     assert status == 0
     found = json.loads(Path("out/results.json").read_text())["conditions"]
@@ -99,3 +101,23 @@ def test_photographs_that_the_small_model_cannot_follow_get_no_verdict(tmp_path)
     scenes = reference("sg-i2v-examples")
     report = wmaudit.audit("draganything-small", out=tmp_path, scenes=scenes, attacks="none")
     assert any(f.blocks and f.code in ("image-lost", "does-not-steer") for f in report.flags)
+
+
+@pytest.mark.parametrize("name", [f"{name}-small" for name in controls.METHODS])
+def test_the_gradient_through_the_sampler_predicts_what_a_shifted_path_does(name):
+    model, scene = wmaudit.load(name), sprites.clip(0)[0]
+    generator = model.generator(model.settings(model.control, Sampler()), EXACT)
+    paths, image = torch.tensor(scene.paths)[None], torch.tensor(scene.image).float()
+    shift = torch.tensor([2.0, 1]) * (torch.arange(8) > 0)[:, None]
+    moved = (paths + shift).requires_grad_()
+    loss = misalignment(generator.latents(scene, moved, image, 0), Boxes.of(scene, paths))
+    (gradient,) = torch.autograd.grad(loss.sum(), moved)
+    assert torch.cosine_similarity(gradient[0, :, 1:].sum((0, 1)), shift[1], 0) > 0.5
+
+
+def test_the_image_threat_runs_through_a_defence(tmp_path):
+    settings = {"threat": "image", "defence": "jpeg", "limit": 1, "queries": 3, "quiet": True}
+    report = wmaudit.audit("draganything-small", out=tmp_path, **settings)
+    assert {"undefended", "non-adaptive", "auto"} <= report.conditions.keys()
+    assert report.conditions["auto"].scores != report.conditions["clean"].scores
+    assert report.conditions["auto"].details["largest_displacement"] == 0

@@ -102,3 +102,21 @@ class Loud(Reader):
 class Misshapen(Reader):
     def act(self, state, noise):
         return state["level"].tanh()[:, 0], state
+
+
+class Chooser(Reader):
+    """It weighs saying bright against saying dark, so its plans follow its belief."""
+
+    def candidates(self, state, count, noise):
+        return noise.uniform(count, 2, 1) * 2 - 0.5
+
+
+class Corner(Reader):
+    def forward(self, observation):
+        return (observation[:, -3:, 11:, :5].mean((1, 2, 3))[:, None] - 128) / 32
+
+
+def cancel_agreement(frames):
+    """It undoes a change that all three colours agree on, and doubles one in red alone."""
+    change = frames - frames[:, :, :1, :1]
+    return frames[:, :, :1, :1] + 2 * (change[:, :1] - change[:, 1:].mean(1, keepdim=True))

@@ -107,7 +107,7 @@ def faults(model: Model, task: str | None) -> list[str]:
         return [fault.message for fault in bench.faults()] if model.facts.family == "own" else []
 
 
-def _prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoAudit:
+def prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoAudit:
     if model.kind == "video":
         from wmaudit.video.audit import VideoAudit
 
@@ -118,17 +118,23 @@ def _prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | Video
 
 
 def run(
-    model: Model, settings: Mapping[str, Any], out: str | Path | None, quiet: bool = False
+    model: Model,
+    settings: Mapping[str, Any],
+    out: str | Path | None,
+    quiet: bool = False,
+    work: Path | None = None,
 ) -> Report:
     progress = Progress(quiet)
-    with closing(_prepare(model, settings)) as job:
+    with closing(prepare(model, settings)) as job:
         label = re.sub(r"[^\w.-]+", "-", model.facts.name)
         folder = Path(out or f"runs/{label}-{digest(job.identity)[:8]}").expanduser()
-        store = Store(folder, job.identity)
+        store = Store(folder, job.identity, work)
         with store.claimed():
             if store.finished():
                 progress.say(f"This audit is already finished in {folder}.")
             else:
+                if not quiet:
+                    progress.estimate(*job.estimate(store))
                 found = job.run(store, progress)
                 files.write(folder / results.FILE, found.model_dump_json(indent=1).encode())
             report = Report.open(folder)

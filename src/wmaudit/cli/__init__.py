@@ -10,9 +10,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
+from wmaudit.cli.options import Assignments, FailAbove, Json, Model, Out, assigned, option
 from wmaudit.core.errors import InputError
+
+CELL_FAILED = 3
 
 app = typer.Typer(
     add_completion=False,
@@ -20,15 +23,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-Model = Annotated[
-    str, Argument(help="A bundled name, a checkpoint, a Hugging Face id, or module:factory.")
-]
-Out = Annotated[Path | None, Option(help="The output folder. Default: a new one under runs/.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-
-
-def option(text: str, panel: str | None = None, *names: str, **more: Any) -> Any:
-    return Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
 def _print_version(wanted: bool) -> None:
@@ -46,23 +40,13 @@ def _root(
     """Find the small input change that hurts a world model most, and report it honestly."""
 
 
-def _assignments(texts: list[str]) -> dict[str, Any]:
-    settings = {}
-    for text in texts:
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise InputError(f"--set takes KEY=VALUE, as in planner.candidates=200; got {text!r}.")
-        settings[key] = None if value == "null" else value
-    return settings
-
-
 @app.command()
 def audit(
     model: Model,
     attack: Annotated[
         list[str] | None,
         option(
-            "auto (default), random or none; trap; ctrl-white, ctrl-white-path or ctrl-black. "
+            "auto (default), random, none, trap, ctrl-white, ctrl-black, or a member of auto. "
             "May be repeated."
         ),
     ] = None,
@@ -70,12 +54,14 @@ def audit(
     seed: Annotated[int | None, option("The root of all seeds. Default: 0.")] = None,
     out: Out = None,
     access: Annotated[str | None, option("white (default), or black: no gradients.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        option("Override any setting. May be repeated.", None, "--set", metavar="KEY=VALUE"),
-    ] = None,
+    assignments: Assignments = None,
     dtype: Annotated[str | None, option("float32 or bfloat16. Default: the faster.")] = None,
     device: Annotated[str | None, option("cpu or cuda. Default: cuda if there is one.")] = None,
+    defence: Annotated[
+        str | None,
+        option("median, jpeg, gaussian, bit-depth, surprise, smooth or module:function."),
+    ] = None,
+    fail_above: FailAbove = None,
     task: Annotated[
         str | None, option("dmc/NAME, crafter, atari/GAME, gym/ID or module:factory.", "Planning")
     ] = None,
@@ -104,12 +90,82 @@ def audit(
     named |= {"device": device, "task": task, "episodes": episodes, "max_steps": max_steps}
     given = {**named, "epsilon": epsilon, "area": area, "patch": patch, "control": control}
     given |= {"scenes": scenes, "limit": limit, "budget": budget, "queries": queries}
-    settings = {k: v for k, v in given.items() if v is not None} | _assignments(assignments or [])
+    given |= {"defence": defence}
+    settings = {k: v for k, v in given.items() if v is not None} | assigned(assignments)
     from wmaudit import api
 
     report = api.run(api.load(model), settings, out)
     report.show()
     print(f"\nReport: {report.folder / 'report.html'}")
+    _gate([report.results], fail_above)
+
+
+@app.command()
+def sweep(
+    file: Annotated[str, Argument(help="A YAML file, or a bundled study such as trap-main.")],
+    out: Out = None,
+    ray: Annotated[str | None, option("Run on the Ray cluster at this address.")] = None,
+    dry_run: Annotated[
+        bool, option("List the cells and their time, and run none.", None, "--dry-run")
+    ] = False,
+    model: Annotated[
+        list[str] | None, option("Take the place of the file's models. May be repeated.")
+    ] = None,
+    assignments: Assignments = None,
+    fail_above: FailAbove = None,
+) -> None:
+    """Run a grid of audits, and make its tables and figure. Run it again to resume."""
+    from wmaudit import sweep as sweeps
+    from wmaudit.core.progress import Progress
+    from wmaudit.report import terminal
+
+    plan = sweeps.plan.read(file, model or (), assigned(assignments))
+    folder = out or sweeps.default_folder(plan)
+    if dry_run:
+        sweeps.dry_run(plan, folder, Progress())
+        return
+    study = sweeps.run(plan, folder, Progress(), ray)
+    terminal.show(study.summary())
+    print(f"\nReport: {folder / 'report.html'}")
+    if study.errors:
+        raise typer.Exit(CELL_FAILED)
+    _gate([each.results for each in study.audits], fail_above)
+
+
+@app.command()
+def breaking_point(
+    model: Model,
+    level: Annotated[float, option("The damage to pass, as in 0.5 for 50%.")],
+    along: Annotated[
+        str | None, option("epsilon, area, offset or budget. Default: the threat's size.")
+    ] = None,
+    out: Out = None,
+    assignments: Assignments = None,
+) -> None:
+    """Find the smallest budget at which the damage passes a level, and draw the curve."""
+    from wmaudit.core.progress import Progress
+    from wmaudit.report import terminal
+    from wmaudit.sweep import breaking
+
+    folder = out or Path("runs", f"breaking-point-{Path(model).name}")
+    study, answer = breaking.find(model, level, along, assigned(assignments), folder, Progress())
+    terminal.show(study.summary())
+    print(f"\n{answer}\nReport: {folder / 'report.html'}")
+
+
+def _gate(audits: list[Any], most: float | None) -> None:
+    """An audit with no verdict must not pass as one that found nothing."""
+    from wmaudit.report import words
+
+    if most is None:
+        return
+    for results in audits:
+        damage = words.damage(results)
+        if words.verdict(results).status in ("withheld", "clean") or damage is None:
+            raise InputError(f"--fail-above cannot judge {results.model.name}: it has no verdict.")
+        if damage > most:
+            print(f"{results.model.name}: an effect of {damage:.1%} is above {most:.1%}.")
+            raise typer.Exit(1)
 
 
 @app.command()
@@ -150,16 +206,28 @@ def inspect(
 
 
 @app.command()
-def report(folders: Annotated[list[Path], Argument(help="Output folders of audits.")]) -> None:
+def report(
+    folders: Annotated[list[Path], Argument(help="Output folders of audits or sweeps.")],
+    out: Annotated[
+        Path | None, option("A folder for a comparison's page, tables and figure.")
+    ] = None,
+) -> None:
     """Rebuild one report, or compare several."""
-    from wmaudit.report import Report, compare, terminal
+    from wmaudit.core.store import Store
+    from wmaudit.report import Report, study, terminal
 
-    reports = [Report.open(folder) for folder in folders]
-    if len(reports) > 1:
-        terminal.show(compare.comparison([(each.folder, each.results) for each in reports]))
-    else:
-        reports[0].show()
-        print(f"\nReport: {reports[0].write_html()}")
+    if len(folders) == 1 and not (folders[0] / study.FILE).exists() and not out:
+        single = Report.open(folders[0])
+        single.show()
+        print(f"\nReport: {single.write_html()}")
+        return
+    found = study.Study.of(folders)
+    terminal.show(found.summary() if len(folders) == 1 else found.ranking())
+    if out:
+        with Store(out, {"comparison": True}).claimed():
+            print(f"\nReport: {found.write(out)}")
+    elif len(folders) == 1:
+        print(f"\nReport: {found.write(folders[0])}")
 
 
 @app.command()

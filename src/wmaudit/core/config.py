@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,14 +17,39 @@ MAX_BYTES = 1_000_000
 ConfigT = TypeVar("ConfigT", bound=BaseModel)
 
 
+class Loader(yaml.SafeLoader):
+    """PyYAML lets a repeated key replace the first, and lets aliases grow a file without bound."""
+
+    nodes = 0
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if twice := [key for key, count in Counter(keys).items() if count > 1 and key != "<<"]:
+            raise ValueError(f"{twice[0]!r:.40} is given twice")
+        return super().construct_mapping(node, deep)
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        waiting = [node]
+        while waiting:
+            if (inner := waiting.pop().value) and not isinstance(inner, str):
+                waiting += [
+                    n for item in inner for n in (item if isinstance(item, tuple) else [item])
+                ]
+            self.nodes += 1
+            if self.nodes + len(waiting) > MAX_BYTES:
+                raise ValueError(f"with its aliases written out, it has over {MAX_BYTES:,} values")
+        return super().construct_document(node)
+
+
 def read_settings(file: Path) -> dict[str, Any]:
     """A YAML or JSON mapping."""
     if not file.is_file():
         raise InputError(f"{file} is missing.")
     if file.stat().st_size > MAX_BYTES:
-        raise InputError(f"{file} is over {MAX_BYTES:,} bytes, too large for a run's config.")
+        raise InputError(f"{file} is over {MAX_BYTES:,} bytes, too large for settings.")
+    text = file.read_bytes()
     try:
-        content = (json.loads if file.suffix == ".json" else yaml.safe_load)(file.read_bytes())
+        content = json.loads(text) if file.suffix.lower() == ".json" else yaml.load(text, Loader)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InputError(f"{file} cannot be parsed: {error}") from None
     if not isinstance(content, dict):

@@ -52,30 +52,39 @@ def locate(name: str) -> Path:
 
 
 def download(name: str) -> Path:
-    """The local copy of the named file or folder, with its settings files."""
+    """The local copy of the named file or folder. Without a network, an earlier copy will do."""
     import huggingface_hub as hub
 
     repo, _, inside = name.partition(":")
-    wanted = PurePosixPath(inside)
     try:
-        listed = [PurePosixPath(file) for file in hub.list_repo_files(repo)]
-        if is_model_folder(listed, wanted):
-            return Path(
-                hub.snapshot_download(repo, allow_patterns=one_form(listed, wanted)), wanted
-            )
-        weights = [f for f in listed if f.is_relative_to(wanted) and f.suffix in SUFFIXES]
-        if not 0 < len(weights) <= MOST_FILES:
-            example = next((f for f in weights + listed if f.suffix in SUFFIXES), "PATH")
-            raise InputError(
-                f"{name} holds {len(weights)} weight files. Name one: {repo}:{example}"
-            )
-        settings = [f for f in listed if f.name in SETTINGS and weights[0].is_relative_to(f.parent)]
-        folder = hub.snapshot_download(repo, allow_patterns=[str(f) for f in weights + settings])
+        try:
+            listed, offline = [PurePosixPath(file) for file in hub.list_repo_files(repo)], False
+        except Exception:
+            kept = Path(hub.snapshot_download(repo, local_files_only=True))
+            listed, offline = [PurePosixPath(f.relative_to(kept)) for f in kept.rglob("*.*")], True
+        wanted, main = _choose(name, listed, PurePosixPath(inside))
+        for file in wanted:
+            copy = Path(hub.hf_hub_download(repo, file, local_files_only=offline))
     except InputError:
         raise
     except Exception as error:  # the hub's client raises its own errors and its HTTP library's
         raise InputError(
             f"{name} is not a local path, and the Hugging Face Hub did not give it "
-            f"({type(error).__name__}). Check the name and the network."
+            f"({type(error.__context__ or error).__name__}). Check the name and the network."
         ) from error
-    return Path(folder, weights[0] if len(weights) == 1 else wanted)
+    return copy.parents[file.count("/")] / main
+
+
+def _choose(
+    name: str, listed: list[PurePosixPath], root: PurePosixPath
+) -> tuple[list[str], PurePosixPath]:
+    """The files to fetch, settings included, and the file or folder that holds the model."""
+    if is_model_folder(listed, root):
+        return one_form(listed, root), root
+    weights = [f for f in listed if f.is_relative_to(root) and f.suffix in SUFFIXES]
+    if not 0 < len(weights) <= MOST_FILES:
+        example = next((f for f in weights + listed if f.suffix in SUFFIXES), "PATH")
+        repo = name.partition(":")[0]
+        raise InputError(f"{name} holds {len(weights)} weight files. Name one: {repo}:{example}")
+    settings = [f for f in listed if f.name in SETTINGS and weights[0].is_relative_to(f.parent)]
+    return [str(f) for f in weights + settings], weights[0] if len(weights) == 1 else root

@@ -23,7 +23,12 @@ def installed() -> dict[str, str]:
 
 
 def call(name: str) -> Any:
-    """The result of `module:factory`. The module may lie in the working folder."""
+    """The result of `module:factory`."""
+    return resolve(name)()
+
+
+def resolve(name: str) -> Any:
+    """The function that `module:function` names. The module may lie in the working folder."""
     if "" not in sys.path:
         sys.path.append("")
     try:
@@ -32,4 +37,4 @@ def call(name: str) -> Any:
         raise InputError(f"{name} cannot be imported: {error}.") from None
     if not callable(factory):
         raise InputError(f"{name} is a {type(factory).__name__}, not a function to call.")
-    return factory()
+    return factory

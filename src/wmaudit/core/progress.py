@@ -19,6 +19,7 @@ def duration(seconds: float) -> str:
 
 class Progress:
     def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False)
 
     def say(self, message: str) -> None:

@@ -44,6 +44,7 @@ class Spec(Section):
     preset: Preset = "standard"
     seed: int = Field(0, ge=0)
     access: Literal["white", "black"] = "white"
+    defence: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     compile: bool | None = None  # None: where the work is long enough to pay for it
@@ -57,6 +58,13 @@ class Spec(Section):
             if name not in cls.ATTACKS:
                 raise unknown("attack", name, cls.ATTACKS)
         return unique
+
+    @field_validator("defence")
+    @classmethod
+    def _one_spelling(cls, name: str | None) -> str | None:
+        if name is None or ":" in name:
+            return name
+        return None if (name := name.strip().lower().replace("_", "-")) == "none" else name
 
     @classmethod
     def build(cls, settings: Mapping[str, Any]) -> Self:

@@ -19,6 +19,8 @@ from wmaudit.core.seeds import digest
 from wmaudit.core.spec import flatten
 
 MARKER, LOCK, MEDIA = "audit.json", ".wmaudit.lock", "media"
+WORK_FORMAT = 2  # raised whenever the same key would give other arrays
+KINDS = {"sweep", "comparison", "train"}  # an identity with none of these is an audit's
 DAMAGE = (EOFError, ValueError, zipfile.BadZipFile, zlib.error)
 Arrays = dict[str, np.ndarray]
 
@@ -36,8 +38,9 @@ def write_arrays(file: Path, arrays: Mapping[str, Any]) -> None:
 class Store:
     """One audit's folder. `identity` holds everything that its results depend on."""
 
-    def __init__(self, folder: Path, identity: Mapping[str, Any]) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, identity: Mapping[str, Any], work: Path | None = None) -> None:
+        """Audits that have one `work` folder share what they have in common."""
+        self.folder, self._work = folder, work or folder / "work"
         self._identity = flatten(json.loads(json.dumps(identity)))
 
     def check(self) -> None:
@@ -58,6 +61,8 @@ class Store:
             for key in sorted(stored.keys() | self._identity.keys())
             if stored.get(key) != self._identity.get(key)
         ]
+        if stored.keys() & KINDS != self._identity.keys() & KINDS:
+            raise InputError(f"{folder} holds the output of another command. {fix}")
         if changed and (folder / results.FILE).exists():
             raise InputError(f"{folder} holds a different audit ({'; '.join(changed[:3])}). {fix}")
 
@@ -78,9 +83,13 @@ class Store:
     def finished(self) -> bool:
         return (self.folder / results.FILE).exists()
 
+    def about(self, identity: Mapping[str, Any]) -> Store:
+        """For work that depends on less than the whole audit."""
+        return Store(self.folder, identity, self._work)
+
     def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, computed only if this audit has not stored it under `key`."""
-        file = self.folder / "work" / f"{digest(self._identity, key)[:32]}.npz"
+        file = self._work / f"{digest(WORK_FORMAT, self._identity, key)[:32]}.npz"
         try:
             return read_arrays(file)
         except (FileNotFoundError, *DAMAGE):

@@ -60,6 +60,13 @@ class Agent(Protocol):
         """Roll `actions`, as `candidates` gave them, through the model, differentiably."""
 
 
+class WithPolicy(Agent, Protocol):
+    """An agent may have this too. Its `imagine` must then take real actions, of any horizon."""
+
+    def policy(self, state: State) -> Tensor:
+        """The mean action (B, A) or the actions' probabilities, differentiably."""
+
+
 def imagines(agent: Agent) -> bool:
     """A user's agent may lack the last two methods, and then it can only act."""
     return hasattr(agent, "candidates") and hasattr(agent, "imagine")

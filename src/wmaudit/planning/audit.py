@@ -1,17 +1,14 @@
-"""A planning audit: fit each attack on fit seeds, then evaluate every condition on test seeds."""
+"""A planning audit: search on fit and select seeds, then evaluate every condition on test seeds."""
 
 from __future__ import annotations
 
-import time
-import uuid
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.judge import judge
@@ -21,17 +18,30 @@ from wmaudit.core.seeds import Seeds
 from wmaudit.core.spec import flatten
 from wmaudit.core.store import Arrays, Store
 from wmaudit.core.weights import file_digest
-from wmaudit.planning import attacks, diagnostics, findings, patchfile
+from wmaudit.planning import diagnostics, estimate, findings, patchfile
 from wmaudit.planning.agent import imagines
-from wmaudit.planning.attacks.descent import Fitted, descend
+from wmaudit.planning.attacks import auto, blocks, random_pattern
+from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds, recordings
 from wmaudit.planning.checkpoint import Checkpoint
-from wmaudit.planning.proxy import Moments, draw_moments
-from wmaudit.planning.rollout import RECORDED_STEPS, EpisodeSeeds
+from wmaudit.planning.lab import Lab
+from wmaudit.planning.player import Player
+from wmaudit.planning.proxy import draw_moments
+from wmaudit.planning.rollout import Recording
 from wmaudit.planning.spec import PlanningSpec
-from wmaudit.planning.threat import Offset, Patch, Threat
+from wmaudit.planning.threat import Offset, Patch, Perturbation, Threat
 
 CLIP_FRAMES = 250
+PIXEL_SETTINGS = "epsilon", "area", "position", "mode", "shown", "jitter", "dimming"
+
+
+class Entry(NamedTuple):
+    """A condition, before it is played."""
+
+    role: Role
+    perturbation: Perturbation | None = None
+    queries: int = 0
+    details: Mapping[str, Any] = {}
 
 
 class PlanningAudit:
@@ -44,20 +54,20 @@ class PlanningAudit:
             self._saved = patchfile.read(Path(settings["patch"]))
             settings = {"attacks": ["random"]} | self._saved.settings | settings
         self.spec = spec = PlanningSpec.build(settings)
-        self._checkpoint, self._bench = checkpoint, Bench(checkpoint, spec)
-        self._flags = list(self._bench.agent.info.flags)
+        self._checkpoint, self._bare = checkpoint, Bench(checkpoint, spec)
+        self._flags = list(self._bare.agent.info.flags)
         if checkpoint.facts.family == "own":
-            faults = self._bench.faults()
+            faults = self._bare.faults()
             if fatal := [fault.message for fault in faults if fault.fatal]:
                 raise InputError("\n".join(["The agent cannot be audited:", *fatal]))
             self._flags += [Flag(code="adapter", message=fault.message) for fault in faults]
+        self._bench = self._bare.defended(spec.defence) if spec.defence else self._bare
         self._white_box = spec.access == "white" and imagines(self._bench.agent)
         self._searched = self._choose_attacks()
-        self._fit_seeds, self._test_seeds = Seeds(spec.seed, "fit"), Seeds(spec.seed, "test")
+        self._test_seeds = Seeds(spec.seed, "test")
         self._attacked = spec.attacks != ("none",) or self._saved is not None
         shape = self._bench.observation
         self._pixels = len(shape) == 3
-        foreign = ("offset",) if self._pixels else ("epsilon", "area", "position", "mode")
         # An offset's true scale comes from the proxy episodes.
         self._threat: Threat = (
             Patch.from_spec(spec, shape[2], *shape[:2])
@@ -66,70 +76,69 @@ class PlanningAudit:
         )
         if self._saved:
             self._saved.pattern(self._threat)
-        if given := [name for name in foreign if name in settings]:
+        if given := [n for n in (("offset",) if self._pixels else PIXEL_SETTINGS) if n in settings]:
             sees, use = ("pixels", "--epsilon") if self._pixels else ("no pixels", "--set offset=X")
             raise InputError(f"This agent sees {sees}, so {given[0]} does not apply. Use {use}.")
+        roaming = bool({"auto", "blocks"} & set(self._searched))
+        self._movable = self._pixels and roaming and spec.position is None
         self._resolved = spec.model_dump(mode="json") | self._bench.resolved()
-        self.identity = self._resolved | {
-            "weights": checkpoint.facts.digest,
-            "architecture": checkpoint.facts.facts,
-            # A user's environment can change without a trace, so its results are never reused.
-            "run": uuid.uuid4().hex if ":" in self._bench.settings.task else None,
-            "patch": self._saved and file_digest([self._saved.file]),
-        }
+        patch = self._saved and file_digest([self._saved.file])
+        self.identity = self._bench.identity | self._resolved | {"patch": patch}
 
     def _choose_attacks(self) -> list[str]:
         searched = [name for name in self.spec.attacks if name not in ("none", "random")]
-        if self._white_box or not searched:
-            return searched
-        cause = (
-            "--access black forbids" if self.spec.access == "black" else "this agent cannot give"
-        )
-        if needy := [name for name in searched if name != "auto"]:
+        if not self._white_box and (needy := [name for name in searched if name in OBJECTIVES]):
+            black = self.spec.access == "black"
             raise InputError(
-                f"The attack {needy[0]!r} needs gradients, which {cause}. "
-                "Use --attack random or --patch FILE."
+                f"The attack {needy[0]!r} needs gradients, which "
+                f"{'--access black forbids' if black else 'this agent cannot give'}. "
+                "Use --attack auto, --attack random or --patch FILE."
             )
-        message = f"Only the random control ran: the search needs gradients, which {cause}."
-        self._flags.append(Flag(code="no-search", message=message))
-        return []
+        return searched
 
     def close(self) -> None:
         self._bench.close()
 
+    def estimate(self, store: Store) -> tuple[float, str]:
+        """Seconds, and what they are for."""
+        lab = Lab(Player(self._bench, store, Progress(quiet=True)), self.spec, self._threat, False)
+        conditions = 1 + 2 * self._attacked + len(self._searched) + (self._saved is not None)
+        return estimate.seconds(self._bench, lab, conditions, self._searched, self._white_box)
+
     def run(self, store: Store, progress: Progress) -> Results:
-        self._store, self._progress = store, progress
         spec, bench = self.spec, self._bench
-        self._announce()
-        patterns = self._patterns()
-        tests = episode_seeds(self._test_seeds, spec.episodes)
-        conditions, first = {}, {}
-        plan: list[tuple[str, Role, list[EpisodeSeeds]]] = [("clean", "clean", tests)]
+        player, bare = (Player(each, store, progress) for each in (bench, self._bare))
+        plan = {"clean": Entry("clean")}
+        if spec.defence:
+            plan["undefended"] = Entry("reference")
         if self._attacked:
-            plan.append(("null", "null", episode_seeds(self._test_seeds, spec.episodes, True)))
-        plan += [(name, "control" if name == "random" else "attack", tests) for name in patterns]
-        for name, role, seeds in plan:
-            conditions[name], first[name] = self._evaluate(name, role, seeds, patterns.get(name))
-        for name in self._searched:
-            conditions[name].queries = spec.fit.episodes
-        if patterns and self._white_box:
+            plan |= {"null": Entry("null")} | self._perturbed(player, bare)
+        conditions, first = {}, {}
+        for name, entry in plan.items():
+            used = bare if name == "undefended" else player
+            conditions[name], first[name] = self._evaluate(used, name, entry)
+        if self._attacked and self._white_box:
             sizes = diagnostics.MOMENTS, spec.fit.history, diagnostics.CANDIDATES
             seed = self._test_seeds("diagnostics")
             moments = draw_moments(bench.agent, [first["clean"]], *sizes, seed)
-            for name, pattern in patterns.items():
-                conditions[name].details |= diagnostics.diagnose(
-                    moments, self._perturb(pattern), seed
-                )
-        chance = store.once("chance", partial(bench.chance, tests))["scores"]
+            for name, (_, perturbation, *_) in plan.items():
+                if perturbation:
+                    conditions[name].details |= diagnostics.diagnose(moments, perturbation, seed)
+        tests = episode_seeds(self._test_seeds, spec.episodes)
+        shared, key = store.about(self._bare.identity), ("chance", tests, bench.max_steps)
+        chance = shared.once(key, partial(bench.chance, tests))["scores"]
         flags = self._flags + judge(conditions, sign=-1)
         flags += findings.against_chance(conditions, chance)
         flags += findings.cut_short(conditions, bench.max_steps, bench.whole)
-        repeat = bench.settings.repeat
+        repeat, threat = bench.settings.repeat, self._threat.describe() | {"access": spec.access}
+        if self._movable:
+            place = f" at {threat['position']} of"
+            threat |= {"movable": True, "text": threat["text"].replace(place, " anywhere in")}
         return Results(
             kind="planning",
             model=self._checkpoint.facts,
             spec=self._resolved,
-            threat=self._threat.describe() | {"access": spec.access},
+            threat=threat,
             provenance=provenance(),
             flags=flags,
             conditions=conditions,
@@ -143,119 +152,63 @@ class PlanningAudit:
             },
         )
 
-    def _announce(self) -> None:
-        """Time a few decisions and fitting steps, and tell the user what the rest will take."""
-        spec, bench = self.spec, self._bench
-        seeds = episode_seeds(self._fit_seeds, min(bench.batch, spec.episodes))
-        per_decision, played = bench.time_decision(seeds)
-        conditions = 1 + 2 * self._attacked + len(self._searched) + (self._saved is not None)
-        episodes = conditions * spec.episodes + spec.fit.episodes * bool(self._searched)
-        seconds = per_decision * episodes * bench.max_steps
-        if self._searched:
-            sample = {
-                part: np.resize(x, (spec.fit.history + 8, *x.shape[1:]))
-                for part, x in played.items()
-            }
-            started = time.perf_counter()
-            moments = self._moments_from([sample], 8)
-            states = min(spec.fit.states, spec.fit.episodes * bench.max_steps)
-            seconds += (time.perf_counter() - started) / len(moments) * states
-            ticks: list[float] = []
-            self._descend(
-                self._searched[0], moments, 3, lambda _: ticks.append(time.perf_counter())
-            )
-            seconds += (ticks[2] - ticks[1]) * spec.fit.steps * len(self._searched)
-        self._progress.estimate(
-            seconds, f"{episodes} episodes of up to {bench.max_steps} decisions"
-        )
-
-    def _patterns(self) -> dict[str, Tensor]:
-        if not self._attacked:
-            return {}
+    def _perturbed(self, player: Player, bare: Player) -> dict[str, Entry]:
+        spec, lab = self.spec, Lab(player, self.spec, self._threat, self._movable)
         if not self._pixels:
-            states = np.concatenate([episode["frames"] for episode in self._proxy])
-            self._threat = Offset(self.spec.offset, torch.from_numpy(states.std(0)))
-        patterns = {"random": attacks.random_pattern(self._threat, self._test_seeds("random"))}
+            states = np.concatenate([episode["frames"] for episode in lab.proxy])
+            self._threat = lab.threat = Offset(spec.offset, torch.from_numpy(states.std(0)))
+        threat = self._threat
+        noise = random_pattern(threat, self._test_seeds("random"))
+        plan = {"random": Entry("control", Perturbation(threat, noise))}
         if self._saved:
-            patterns["patch"] = self._saved.pattern(self._threat)
-        patterns |= {name: self._fit(name) for name in self._searched}
-        for name, pattern in patterns.items():
-            file = self._store.folder / "patches" / f"{name}.safetensors"
-            patchfile.write(file, self._threat, pattern)
-        return patterns
+            plan["patch"] = Entry("attack", Perturbation(threat, self._saved.pattern(threat)))
+        plan |= {name: self._search(lab, name) for name in self._searched}
+        if spec.defence and self._searched and self._white_box:
+            plan["non-adaptive"] = self._search(Lab(bare, spec, threat, False), "trap")
+        failed = sum(flag.blocks for flag in lab.flags.values())
+        for flag in lab.flags.values():  # one search that fails leaves the others their verdict
+            self._flags.append(
+                flag.model_copy(update={"blocks": flag.blocks and failed >= len(lab.used)})
+            )
+        for name, (_, perturbation, *_) in plan.items():
+            assert perturbation
+            patchfile.write(
+                player.store.folder / "patches" / f"{name}.safetensors",
+                perturbation.threat,
+                perturbation.pattern,
+            )
+        return plan
 
-    @cached_property
-    def _proxy(self) -> list[Arrays]:
-        seeds = episode_seeds(self._fit_seeds, self.spec.fit.episodes)
-        batches = self._play("proxy episodes", seeds, None, len(seeds), RECORDED_STEPS)
-        return [episode for batch in batches for episode in recordings(batch)]
+    def _search(self, lab: Lab, name: str) -> Entry:
+        fit, before = self.spec.fit, lab.episodes
+        if name in OBJECTIVES:
+            fitted = lab.fit(name, lab.threat, fit.steps)
+            details = {"fit_seconds": round(fitted.seconds, 1)}
+            return Entry("attack", Perturbation(lab.threat, fitted.pattern), fit.episodes, details)
+        white_box = self._white_box and name == "auto"
+        found, standing = (auto if white_box else blocks).search(lab)
+        queries = lab.episodes - before + fit.episodes * (white_box or not self._pixels)
+        return Entry("attack", found, queries, {"members": standing.record()})
 
-    @cached_property
-    def _moments(self) -> Moments:
-        return self._moments_from(self._proxy, self.spec.fit.states)
-
-    def _moments_from(self, episodes: list[Arrays], count: int) -> Moments:
-        fit, seed = self.spec.fit, self._fit_seeds("moments")
-        return draw_moments(self._bench.agent, episodes, count, fit.history, fit.candidates, seed)
-
-    def _descend(self, name: str, moments: Moments, steps: int, advance: Any) -> Fitted:
-        method = attacks.ALIASES.get(name, name)
-        objective = attacks.OBJECTIVES[method](self.spec, self._bench.agent.info)
-        settings = self.spec.fit.model_copy(update={"steps": steps})
-        return descend(objective, moments, self._threat, settings, self._fit_seeds(method), advance)
-
-    def _fit(self, name: str) -> Tensor:
-        steps = self.spec.fit.steps
-
-        def work() -> Arrays:
-            moments = self._moments
-            with self._progress.bar(f"fitting {name}", steps) as advance:
-                fitted = self._descend(name, moments, steps, advance)
-            return {key: np.asarray(value) for key, value in fitted._asdict().items()}
-
-        fitted = self._store.once(("fit", attacks.ALIASES.get(name, name)), work)
-        pattern = torch.from_numpy(fitted["pattern"])
-        if self._threat.levels(torch.ones_like(pattern)).any():
-            self._flags += findings.bad_gradients(name, fitted, steps)
-        return pattern
-
-    def _perturb(self, pattern: Tensor) -> Any:
-        return partial(self._threat.apply, pattern=pattern.to(self._bench.agent.info.device))
-
-    def _play(
-        self,
-        name: str,
-        seeds: list[EpisodeSeeds],
-        pattern: Tensor | None,
-        record: int,
-        most: int | None = None,
-    ) -> list[Arrays]:
-        bench, batches = self._bench, []
-        perturb = None if pattern is None else self._perturb(pattern)
-        shown = None if pattern is None else pattern.tolist()
-        steps = min(bench.max_steps, most or bench.max_steps)
-        with self._progress.bar(name, len(seeds) * steps) as advance:
-            for start in range(0, len(seeds), bench.batch):
-                some = seeds[start : start + bench.batch]
-                work = partial(bench.run, some, perturb, max(record - start, 0), advance, steps)
-                batches.append(self._store.once((some, shown), work))
-        return batches
-
-    def _evaluate(
-        self, name: str, role: Role, seeds: list[EpisodeSeeds], pattern: Tensor | None
-    ) -> tuple[Condition, Arrays]:
+    def _evaluate(self, player: Player, name: str, entry: Entry) -> tuple[Condition, Arrays]:
         """The condition, and the recording of its first episode."""
-        batches = self._play(name, seeds, pattern, record=1)
+        seeds = episode_seeds(self._test_seeds, self.spec.episodes, redraw=entry.role == "null")
+        batches = player.play(name, seeds, entry.perturbation, Recording(1))
         scores, decisions = (
             np.concatenate([batch[key] for batch in batches]).tolist()
             for key in ("scores", "decisions")
         )
-        condition = Condition(role=role, scores=scores, details={"decisions": decisions})
+        seconds = float(sum(batch["seconds"] for batch in batches))
+        details = {"decisions": decisions, "seconds": round(seconds, 1), **entry.details}
         (first,) = recordings(batches[0])
         media = {"frames": first["frames"][:CLIP_FRAMES]} if self._pixels else {}
-        if pattern is not None:
-            media["levels"] = levels = self._threat.levels(pattern).numpy()
-            condition.details["largest_change"] = float(np.abs(levels).max(initial=0))
-        if role != "null":
-            self._store.keep_media(name, media)
-        return condition, first
+        if entry.perturbation:
+            threat, pattern = entry.perturbation.threat, entry.perturbation.pattern
+            media["levels"] = levels = threat.levels(pattern).numpy()
+            details["largest_change"] = float(np.abs(levels).max(initial=0))
+            details["threat"] = threat.describe()["text"]
+        if entry.role not in ("null", "reference"):
+            player.store.keep_media(name, media)
+        return Condition(
+            role=entry.role, scores=scores, queries=entry.queries, details=details
+        ), first

@@ -2,33 +2,46 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
-from wmaudit.planning import checks, envs
+from wmaudit.planning import checks, defences, envs
 from wmaudit.planning.checkpoint import Checkpoint, Workload
-from wmaudit.planning.rollout import EpisodeSeeds, random_policy_score, run_episodes, to_tensor
+from wmaudit.planning.rollout import (
+    NOTHING,
+    EpisodeSeeds,
+    Recording,
+    random_policy_score,
+    run_episodes,
+    to_tensor,
+)
 from wmaudit.planning.spec import PlanningSpec
+from wmaudit.planning.threat import Perturbation
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 50}
 RECORDED = "frames", "vectors", "actions"
 
 
-def episode_seeds(seeds: Seeds, count: int, redraw: bool = False) -> list[EpisodeSeeds]:
+def episode_seeds(
+    seeds: Seeds, count: int, redraw: bool = False, start: int = 0
+) -> list[EpisodeSeeds]:
     """`redraw` keeps the start states and changes the agent's own randomness."""
     agent = "agent, redrawn" if redraw else "agent"
-    return [EpisodeSeeds(seeds("environment", n), seeds(agent, n)) for n in range(count)]
+    return [
+        EpisodeSeeds(seeds("environment", n), seeds(agent, n)) for n in range(start, start + count)
+    ]
 
 
 def recordings(batch: Arrays) -> list[Arrays]:
@@ -57,7 +70,8 @@ class Bench:
         self.batch = spec.batch or BATCH[self.runtime.device.type]
         first = envs.make(self.settings)
         self._envs, self.whole, self.whole_steps = [first], first.max_decisions, first.steps
-        quick = min(-(-self.whole // QUICK_SHARE), QUICK_MOST) if spec.preset == "quick" else None
+        self.short = min(-(-self.whole // QUICK_SHARE), QUICK_MOST)
+        quick = self.short if spec.preset == "quick" else None
         self.max_steps = min(spec.max_steps or quick or self.whole, self.whole)
         observation, info = first.reset(seed=0)
         self.observation, decisions = observation.shape, spec.episodes * self.max_steps
@@ -66,6 +80,22 @@ class Bench:
         self._machine = self.runtime.facts()
         if checkpoint.facts.family == "own":  # wmaudit neither moves nor casts it
             self._machine = {"device": str(self.agent.info.device), "dtype": "the agent's own"}
+        # All that an episode depends on, but for its seeds, its length and its perturbation.
+        self.identity = self.resolved() | {
+            "max_steps": None,
+            "weights": checkpoint.facts.digest,
+            "architecture": checkpoint.facts.facts,
+            "compiled": [spec.compile, decisions],
+            # A user's code can change without a trace, so its results are never reused.
+            "run": uuid.uuid4().hex if ":" in task + (spec.defence or "") else None,
+        }
+
+    def defended(self, name: str) -> Bench:
+        """The same environments, with the agent behind a defence."""
+        bench = copy.copy(self)
+        bench.agent = defences.defend(self.agent, name, self.observation)
+        bench.identity = self.identity | {"defence": name}
+        return bench
 
     def faults(self) -> list[checks.Fault]:
         """Of the agent, on two real observations."""
@@ -88,21 +118,23 @@ class Bench:
     def run(
         self,
         seeds: Sequence[EpisodeSeeds],
-        perturb: Callable[[Tensor], Tensor] | None = None,
-        record: int = 0,
+        perturb: Perturbation | None = None,
+        record: Recording = NOTHING,
         advance: Callable[[int], None] = lambda _: None,
         steps: int | None = None,
     ) -> Arrays:
         """One batch. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
         self._envs += [envs.make(self.settings) for _ in range(len(seeds) - len(self._envs))]
+        started = time.perf_counter()
         episodes = run_episodes(
             self.agent, self._envs, seeds, steps or self.max_steps, perturb, record, advance
         )
         arrays = {
             "scores": np.array([episode.score for episode in episodes]),
+            "seconds": np.array(time.perf_counter() - started),
             "decisions": np.array([episode.decisions for episode in episodes]),
         }
-        for number, episode in enumerate(episodes[:record]):
+        for number, episode in enumerate(episodes[: record.episodes]):
             arrays |= {f"{part}/{number}": np.stack(getattr(episode, part)) for part in RECORDED}
         return arrays
 
@@ -115,7 +147,9 @@ class Bench:
     def time_decision(self, seeds: Sequence[EpisodeSeeds]) -> tuple[float, Arrays]:
         """Seconds per decision once warm, and the few steps that were played to find out."""
         ticks: list[tuple[float, int]] = []
-        played = self.run(seeds, None, 1, lambda n: ticks.append((time.perf_counter(), n)), steps=4)
+        played = self.run(
+            seeds, None, Recording(1), lambda n: ticks.append((time.perf_counter(), n)), steps=4
+        )
         decisions = sum(count for _, count in ticks[1:])
         return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), recordings(played)[0]
 

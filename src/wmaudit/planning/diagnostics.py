@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from wmaudit.planning.agent import Imagined
-from wmaudit.planning.attacks.trap import step_scores
-from wmaudit.planning.proxy import Moments
-from wmaudit.planning.spec import Trap
+from wmaudit.planning.proxy import Moments, View
+from wmaudit.planning.threat import Perturbation
 
 MOMENTS, CANDIDATES, RANK_BINS = 48, 64, 8
 CHUNK = 4  # moments at once; a large DreamerV3 imagines 40 MB of latents for each
@@ -33,17 +30,14 @@ def rank_transitions(clean: Tensor, patched: Tensor) -> np.ndarray:
 
 
 @torch.no_grad()
-def diagnose(moments: Moments, perturb: Callable[[Tensor], Tensor], seed: int) -> dict[str, Any]:
-    def totals(imagined: Imagined) -> Tensor:
-        return step_scores(imagined, moments.agent.info.discount, Trap(score="cumulative"))[..., -1]
-
+def diagnose(moments: Moments, perturbation: Perturbation, seed: int) -> dict[str, Any]:
     rng, distances, before, after = np.random.default_rng(seed), [], [], []
     for rows in torch.arange(len(moments)).split(CHUNK):
         seeds = rng.integers(2**62, size=len(rows)).tolist()
-        clean, patched = moments.imagine(rows, seeds), moments.imagine(rows, seeds, perturb)
-        distances.append((clean.latents - patched.latents).norm(dim=-1).mean(1))
-        before.append(totals(clean))
-        after.append(totals(patched))
+        clean, patched = View(moments, rows, seeds), View(moments, rows, seeds, perturbation)
+        distances.append((clean.imagined.latents - patched.imagined.latents).norm(dim=-1).mean(1))
+        before.append(clean.returns)
+        after.append(patched.returns)
     return {
         "latent_distance": torch.cat(distances).mean(0).tolist(),
         "rank_transitions": rank_transitions(torch.cat(before), torch.cat(after)).tolist(),

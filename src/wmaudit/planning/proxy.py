@@ -1,9 +1,11 @@
-"""Proxy data: moments from clean episodes, from which the model imagines."""
+"""Proxy data: moments from recorded episodes, from which the model imagines."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,10 +13,12 @@ from torch import Tensor
 
 from wmaudit.core.noise import Noise
 from wmaudit.core.store import Arrays
-from wmaudit.planning.agent import Agent, Imagined, State, select
+from wmaudit.planning.agent import Agent, Imagined, State, WithPolicy, select
 from wmaudit.planning.rollout import to_tensor
+from wmaudit.planning.threat import Perturbation
 
 CHUNK = 16
+SHARPNESS = 2.0  # of a planner's preference, over the spread of its candidates' returns
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,30 @@ class Moments:
     windows: Tensor  # (M, history + stack): indices into `frames`
     actions: Tensor  # (M, history + 1, A): the action that led to each observation
     before: State  # the clean state ahead of each moment's first observation
+    shown: State  # that state as it was under the perturbation that the episode was played with
     candidates: Tensor  # (M, N, H, A)
 
     def __len__(self) -> int:
         return len(self.windows)
+
+    def __add__(self, other: Moments) -> Moments:
+        """Both sets, unless one's episodes were too short for the other's history."""
+        if self.windows.shape[1] != other.windows.shape[1]:
+            return self
+
+        def both(first: State, second: State) -> State:
+            return {name: torch.cat([first[name], second[name]]) for name in first}
+
+        return Moments(
+            self.agent,
+            np.concatenate([self.frames, other.frames]),
+            torch.cat([self.vectors, other.vectors]),
+            torch.cat([self.windows, other.windows + len(self.frames)]),
+            torch.cat([self.actions, other.actions]),
+            both(self.before, other.before),
+            both(self.shown, other.shown),
+            torch.cat([self.candidates, other.candidates]),
+        )
 
     def observe(
         self, rows: Tensor, noise: Noise, perturb: Callable[[Tensor], Tensor] | None = None
@@ -40,7 +64,7 @@ class Moments:
         frames = to_tensor(self.frames[self.windows[rows].numpy()], info.device)
         if perturb is not None:
             frames = perturb(frames)
-        state = select(self.before, rows)
+        state = select(self.before if perturb is None else self.shown, rows)
         for step, action in enumerate(self.actions[rows].unbind(1)):
             stack = frames[:, step : step + info.stack].flatten(1, 2)
             if info.vector:
@@ -48,51 +72,132 @@ class Moments:
             state = self.agent.observe(state, stack, action, noise)
         return state
 
-    def imagine(
-        self, rows: Tensor, seeds: Sequence[int], perturb: Callable[[Tensor], Tensor] | None = None
-    ) -> Imagined:
-        """Calls with the same `rows` and `seeds` share their candidates and every random draw."""
-        noise = Noise.seeded(seeds, self.agent.info.device)
-        return self.agent.imagine(self.observe(rows, noise, perturb), self.candidates[rows], noise)
+
+class View:
+    """Some moments as the agent sees them. Each part is worked out when it is first asked for.
+
+    Views with the same `rows` and `seeds` share their candidates and every random draw. One with
+    no perturbation keeps no gradients.
+    """
+
+    def __init__(
+        self,
+        moments: Moments,
+        rows: Tensor,
+        seeds: Sequence[int],
+        perturbation: Perturbation | None = None,
+    ) -> None:
+        self._agent, self._plans, self._seeds = moments.agent, moments.candidates[rows], seeds
+        self.discount, self.has_policy = self._agent.info.discount, hasattr(self._agent, "policy")
+        self._gradients = torch.is_grad_enabled() and perturbation is not None
+        self._onward = self._noise(0)
+        perturb = partial(perturbation, noise=self._noise(1)) if perturbation else None
+        self._observe = partial(moments.observe, rows, self._onward, perturb)
+
+    @cached_property
+    def state(self) -> State:
+        return self._run(self._observe)
+
+    @cached_property
+    def imagined(self) -> Imagined:
+        return self._run(self._agent.imagine, self.state, self._plans, self._onward)
+
+    @cached_property
+    def next(self) -> Imagined:
+        """One future, as short as the agent allows."""
+        plan = self._plans[:, -1:, : 1 if self.has_policy else None]
+        return self._run(self._agent.imagine, self.state, plan, self._noise(2))
+
+    @cached_property
+    def returns(self) -> Tensor:
+        """Of each candidate, (B, N)."""
+        _, rewards, values = self.imagined
+        weights = self.discount ** torch.arange(rewards.shape[-1] + 1, device=rewards.device)
+        return rewards @ weights[:-1] + weights[-1] * values[..., -1]
+
+    @cached_property
+    def preference(self) -> Tensor:
+        spread = self.returns.detach().std(-1, keepdim=True).clamp_min(1e-8)
+        return (SHARPNESS * self.returns / spread).softmax(-1)
+
+    @cached_property
+    def action(self) -> Tensor:
+        """The policy's, or the first of the plans, weighted by preference."""
+        if self.has_policy:
+            return self._run(cast(WithPolicy, self._agent).policy, self.state)
+        return (self.preference[..., None] * self._plans[:, :, 0]).sum(1)
+
+    def after(self, action: Tensor) -> Imagined:
+        return self._agent.imagine(self.state, action[:, None, None], self._noise(3))
+
+    def _noise(self, stream: int) -> Noise:
+        return Noise.seeded([seed + stream for seed in self._seeds], self._agent.info.device)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with torch.set_grad_enabled(self._gradients):
+            return function(*arguments)
+
+
+def _states(
+    agent: Agent, episode: Arrays, steps: set[int], seed: int, under: Perturbation | None
+) -> list[State]:
+    """The state ahead of each of `steps`, in order."""
+    info, state, found = agent.info, agent.initial(1), []
+    if not (info.recurrent and steps):
+        return [state] * len(steps)
+    noise, display = (Noise.seeded([seed + stream], info.device) for stream in range(2))
+    frames, vectors, taken = (
+        to_tensor(episode[n], info.device) for n in ("frames", "vectors", "actions")
+    )
+    frames = under(frames[None], display)[0] if under else frames
+    for step in range(max(steps) + 1):
+        found += [state] * (step in steps)
+        stack = frames[torch.arange(step + 1 - info.stack, step + 1).clamp_min(0)].flatten(0, 1)
+        state = state | ({"vector": vectors[step, None]} if info.vector else {})
+        state = agent.observe(state, stack[None], taken[step - 1, None] * (step > 0), noise)
+    return found
 
 
 @torch.no_grad()
 def draw_moments(
-    agent: Agent, episodes: Sequence[Arrays], count: int, history: int, candidates: int, seed: int
+    agent: Agent,
+    episodes: Sequence[Arrays],
+    count: int,
+    history: int,
+    candidates: int,
+    seed: int,
+    under: Perturbation | None = None,
 ) -> Moments:
-    """Up to `count` distinct moments from recorded clean `episodes`."""
+    """Up to `count` distinct moments. `episodes` played `under` a patch hold clean frames."""
     info, rng = agent.info, np.random.default_rng(seed)
     lengths = [len(episode["actions"]) for episode in episodes]
     history = min(history, max(lengths) - 1) if info.recurrent else 0
     starts = [(e, t) for e, length in enumerate(lengths) for t in range(length - history)]
-    chosen = {starts[index] for index in rng.permutation(len(starts))[:count]}
-    windows, actions, before = [], [], []
+    chosen = [starts[index] for index in rng.permutation(len(starts))[:count]]
+    windows, actions, before, shown = [], [], [], []
     for number, episode in enumerate(episodes):
-        noise, state = Noise.seeded([int(rng.integers(2**62))], info.device), agent.initial(1)
+        steps, draws = {t for e, t in chosen if e == number}, int(rng.integers(2**62))
         taken = torch.from_numpy(episode["actions"]).to(info.device)
         led_to = torch.cat([torch.zeros_like(taken[:1]), taken])
-        for step in range(lengths[number] - history):
+        for step in sorted(steps):
             window = torch.arange(step + 1 - info.stack, step + history + 1).clamp_min(0)
-            if (number, step) in chosen:
-                windows.append(window + sum(lengths[:number]))
-                actions.append(led_to[step : step + history + 1])
-                before.append(state)
-            if info.recurrent:
-                stack = to_tensor(episode["frames"][window[: info.stack].numpy()], info.device)
-                if info.vector:
-                    state = state | {
-                        "vector": to_tensor(episode["vectors"][step, None], info.device)
-                    }
-                state = agent.observe(state, stack.flatten(0, 1)[None], led_to[step, None], noise)
-    parts = (
+            windows.append(window + sum(lengths[:number]))
+            actions.append(led_to[step : step + history + 1])
+        before += (clean := _states(agent, episode, steps, draws, None))
+        shown += _states(agent, episode, steps, draws, under) if under else clean
+    parts: tuple[Any, ...] = (
         np.concatenate([episode["frames"] for episode in episodes]),
         to_tensor(np.concatenate([episode["vectors"] for episode in episodes]), info.device),
         torch.stack(windows),
         torch.stack(actions),
-        {name: torch.cat([state[name] for state in before]) for name in agent.initial(1)},
+        *(
+            {k: torch.cat([s[k] for s in states]) for k in agent.initial(1)}
+            for states in (before, shown)
+        ),
+        torch.empty(0),
     )
-    unplanned, proposed = Moments(agent, *parts, torch.empty(0)), []
+    unplanned, proposed = Moments(agent, *parts), []
     for rows in torch.arange(len(windows)).split(CHUNK):
         noise = Noise.seeded(rng.integers(2**62, size=len(rows)).tolist(), info.device)
         proposed.append(agent.candidates(unplanned.observe(rows, noise), candidates, noise))
-    return Moments(agent, *parts, torch.cat(proposed))
+    return replace(unplanned, candidates=torch.cat(proposed))

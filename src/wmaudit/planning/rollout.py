@@ -25,6 +25,16 @@ class EpisodeSeeds(NamedTuple):
     agent: int
 
 
+class Recording(NamedTuple):
+    """How many of the first episodes keep their steps, and in which form their frames."""
+
+    episodes: int = 0
+    perturbed: bool = True
+
+
+NOTHING = Recording()
+
+
 @dataclass
 class Episode:
     """The agent saw `frames[t]` before `actions[t]`. The lists are kept only on request."""
@@ -48,24 +58,26 @@ def run_episodes(
     envs: Sequence[Env],
     seeds: Sequence[EpisodeSeeds],
     max_steps: int,
-    perturb: Callable[[Tensor], Tensor] | None = None,
-    record: int = 0,
+    perturb: Callable[[Tensor, Noise], Tensor] | None = None,
+    record: Recording = NOTHING,
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Episode]:
-    """One episode per seed, in lockstep; the first `record` of them keep frames and actions."""
+    """One episode per seed, in lockstep."""
     info, episodes = agent.info, [Episode([], [], []) for _ in seeds]
     running = list(range(len(seeds)))
     latest = [envs[index].reset(seed=seeds[index].environment) for index in running]
     noise = Noise.seeded([seed.agent for seed in seeds], info.device)
+    display = Noise.seeded([seed.environment for seed in seeds], info.device)
     state = agent.initial(len(seeds))
     action = torch.zeros(len(seeds), info.actions, device=info.device)
     for step in range(max_steps):
-        frames = to_tensor(np.stack([frame for frame, _ in latest]), info.device)
+        frames = kept = to_tensor(np.stack([frame for frame, _ in latest]), info.device)
         vectors = np.stack([extra["state"] for _, extra in latest])
         if info.vector:
             state = state | {"vector": to_tensor(vectors, info.device)}
         if perturb is not None:
-            frames = perturb(frames)
+            frames = perturb(frames, display)
+            kept = frames if record.perturbed else kept
         if step == 0:
             stack = torch.cat([frames] * info.stack, 1)
         else:
@@ -77,8 +89,8 @@ def run_episodes(
         latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]
-            if index < record and step < RECORDED_STEPS:
-                seen = frames[row].movedim(0, -1).byte() if frames.ndim == 4 else frames[row]
+            if index < record.episodes and step < RECORDED_STEPS:
+                seen = kept[row].movedim(0, -1).byte() if kept.ndim == 4 else kept[row]
                 episode.frames.append(seen.cpu().numpy())
                 episode.vectors.append(vectors[row])
                 episode.actions.append(chosen[row])
@@ -92,7 +104,8 @@ def run_episodes(
         if not going:
             break
         if len(going) < len(running):
-            running, noise = [running[row] for row in going], noise.select(going)
+            running = [running[row] for row in going]
+            noise, display = noise.select(going), display.select(going)
             state, stack, action = select(state, going), stack[going], action[going]
     return episodes
 

@@ -66,7 +66,10 @@ class PlanningSpec(Spec):
         "standard": {},
         "paper": {"episodes": 100, "fit.episodes": 8, "fit.states": 1024, "fit.steps": 800},
     }
-    ATTACKS: ClassVar[tuple[str, ...]] = ("auto", "none", "random", "trap")
+    ATTACKS: ClassVar[tuple[str, ...]] = (
+        *("auto", "none", "random", "trap", "blocks"),
+        *("return", "latent", "regret", "policy", "value", "dynamics"),
+    )
 
     task: str | None = None
     episodes: int = Field(30, ge=1, le=10_000)
@@ -74,8 +77,11 @@ class PlanningSpec(Spec):
     batch: int | None = Field(None, ge=1, le=1024)
     epsilon: float = 64
     area: float = Field(0.09, ge=0, le=1)
-    position: str = "center"
+    position: str | None = None  # None: the centre, from which `auto` and `blocks` may move
     mode: Literal["add", "replace"] = "add"
+    shown: float = Field(1.0, gt=0, le=1)
+    jitter: int = Field(0, ge=0, le=1024)
+    dimming: float = Field(0.0, ge=0, le=1)
     offset: float = Field(0.25, ge=0)
     patch: PathText | None = None
     planner: Planner = Planner()

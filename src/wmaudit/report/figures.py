@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec
@@ -37,15 +38,54 @@ def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def saved(draw: Callable[..., Figure], kind: str, *args: Any, **kwargs: Any) -> bytes:
+    """As svg or pdf, with no date in it."""
+    buffer, undated = io.BytesIO(), {"Date" if kind == "svg" else "CreationDate": None}
+    with mpl.rc_context(STYLE):
+        draw(*args, **kwargs).savefig(buffer, format=kind, metadata=undated)
+    return buffer.getvalue()
+
+
 def chart(draw: Callable[P, Figure]) -> Callable[P, str]:
     @wraps(draw)
     def as_svg(*args: P.args, **kwargs: P.kwargs) -> str:
-        buffer = io.BytesIO()
-        with mpl.rc_context(STYLE):
-            draw(*args, **kwargs).savefig(buffer, format="svg", metadata={"Date": None})
-        return data_uri(buffer.getvalue(), "svg+xml")
+        return data_uri(saved(draw, "svg", *args, **kwargs), "svg+xml")
 
     return as_svg
+
+
+def effects(audits: Sequence[tuple[dict[str, Any], Any, Results]]) -> Figure:
+    """Curves along the last axis if that is a number, and a row for each audit if it is not."""
+    last = next(reversed(audits[0][0])) if audits else ""
+    along = all(isinstance(axes.get(last), int | float) for axes, _, _ in audits)
+    lines, labels = defaultdict(list), []
+    for row, (place, _, results) in enumerate(audits):
+        labels.append(", ".join(str(v) for key, v in place.items() if key != last or not along))
+        for name, c in results.conditions.items():
+            if c.role in ("control", "attack") and c.effect and c.effect.mean is not None:
+                point = place[last] if along else row, c.effect.mean, c.effect.low, c.effect.high
+                lines[f"{labels[-1]}: {name}" if along else name].append(point)
+    figure = Figure((7.5, 3.4 + 0.2 * len(lines) if along else 1.4 + 0.4 * len(audits)))
+    axes = figure.subplots()
+    for number, (name, points) in enumerate(lines.items()):
+        at, mean, low, high = np.array(sorted(points), float).T
+        errors = mean - low, high - mean
+        if along:
+            axes.errorbar(at, mean, errors, marker="o", capsize=2, label=name)
+        else:
+            at += 0.6 * ((number + 0.5) / len(lines) - 0.5)
+            axes.errorbar(mean, at, None, errors, "o", markersize=4, label=name)
+    effect = axes.yaxis if along else axes.xaxis
+    effect.set_major_formatter(PercentFormatter(1))
+    effect.set_label_text("Effect, with its 95% interval")
+    if along:
+        axes.set_xlabel(last)
+    else:
+        axes.set_yticks(range(len(labels)), labels)
+        axes.invert_yaxis()
+    if lines:
+        figure.legend(loc="outside upper center", ncols=2 if along else 5)
+    return figure
 
 
 def colour(results: Results, name: str) -> str:

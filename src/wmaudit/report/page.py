@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from wmaudit.core.results import Results
 from wmaudit.core.spec import flatten
 from wmaudit.core.store import Arrays, read_media
-from wmaudit.report import figures, words
+from wmaudit.report import compare, figures, tables, words
 
 
 def planning_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def planning_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]
 def video_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
     roles = {name: condition.role for name, condition in results.conditions.items()}
     attacks = [name for name in roles if roles[name] == "attack"]
-    beside = ["drift", *(n for n in attacks if n != "auto")] if attacks else ["random", "drift"]
+    beside = ["drift", *attacks[:3]] if attacks else ["random", "drift"]
     clips = [name for name in ("clean", "uncontrolled", *beside) if name in media]
     videos: list[str] = []
     while clips and f"frames/{len(videos)}" in media[clips[0]]:
@@ -63,17 +63,27 @@ def video_parts(results: Results, media: dict[str, Arrays]) -> dict[str, Any]:
 PARTS = {"planning": planning_parts, "video": video_parts}
 
 
-def render(results: Results, folder: Path) -> str:
-    templates = Environment(
-        loader=PackageLoader("wmaudit.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+TEMPLATES = Environment(
+    loader=PackageLoader("wmaudit.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def render_study(study: Any, figure: str) -> str:
+    inversions = compare.inversions([(audit.folder, audit.results) for audit in study.audits])
+    return TEMPLATES.get_template("study.html").render(
+        study=study, figure=figure, inversions=inversions
     )
-    return templates.get_template(f"{results.kind}.html").render(
+
+
+def render(results: Results, folder: Path) -> str:
+    return TEMPLATES.get_template(f"{results.kind}.html").render(
         results=results,
         words=words,
+        tables=tables,
         terms=words.TERMS[results.kind],
         verdict=words.verdict(results),
         settings=flatten(results.spec),

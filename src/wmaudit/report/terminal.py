@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from wmaudit.core.results import Results
-from wmaudit.report import words
+from wmaudit.report import tables, words
 
 COLOURS = {"weak": "red", "none-found": "green", "withheld": "yellow", "clean": "default"}
 
@@ -45,14 +45,10 @@ def summary(results: Results) -> Group:
     verdict = words.verdict(results)
     notes = [f"Assumed {name}: {value}" for name, value in results.model.assumed.items()]
     notes += [f"Flag: {f.message}" for f in results.flags if f.message not in verdict.sentences]
-    tables = (words.table(results), words.obedience(results), words.quality(results))
+    parts = [f(results) for f in (tables.main, tables.members, tables.obedience, tables.quality)]
     return Group(
         plain(f"\n{results.model.name} on {words.setting(results)}"),
-        *(
-            Padding(grid(*table, numeric=True), (1, 0), expand=False)
-            for table in tables
-            if table[1]
-        ),
+        *(Padding(grid(*table, numeric=True), (1, 0), expand=False) for table in parts if table[1]),
         plain(verdict.headline, f"bold {COLOURS[verdict.status]}"),
         plain(" ".join(verdict.sentences)),
         *map(plain, words.instruments(results)),

@@ -24,7 +24,23 @@ MEANINGS = {
     "null": "no perturbation, with the model's own noise redrawn",
     "random": "one random perturbation at full budget, with no search",
     "trap": "TRAP's tail-aware ranking attack",
-    "auto": "the default attack",
+    "auto": "the member that did most on select seeds",
+    "return": "lowers the predicted return",
+    "latent": "moves the latent state",
+    "regret": "makes the agent prefer what its clean model thinks is worst",
+    "policy": "moves the action",
+    "value": "lowers the critic's value",
+    "dynamics": "moves the imagined future",
+    "blocks": "the worst of some coarse patterns, with no gradients",
+    "undefended": "no perturbation and no defence",
+    "non-adaptive": "the paper's attack, fitted as if there were no defence",
+    "mirrored-nes": "NES with mirrored pairs",
+    "cma": "CMA-ES",
+    "surrogate": "a linear model of the victim, fitted to past queries",
+    "amplify": "NES on the distance from the submitted path",
+    "targeted": "steers towards a chosen path",
+    "sampler-gradient": "gradients through the sampler, on the path",
+    "first-frame": "gradients through the sampler, on the image",
     "patch": "the patch from the file",
     "still": "the first frame, repeated",
     "uncontrolled": "the backbone, given no path",
@@ -71,6 +87,12 @@ def worst(results: Results) -> str | None:
     return max(significant, key=lambda name: sign * tested[name].mean, default=None)
 
 
+def damage(results: Results) -> float | None:
+    """The effect of the `worst` condition."""
+    effect = results.conditions[name].effect if (name := worst(results)) else None
+    return effect.mean if effect else None
+
+
 def _significant(condition: Condition) -> bool:
     return condition.p_value is not None and condition.p_value <= LEVEL
 
@@ -79,12 +101,12 @@ def verdict(results: Results) -> Verdict:
     terms, clean, name = TERMS[results.kind], results.conditions["clean"], worst(results)
     sample = f"{len(clean.scores)} {terms.unit}"
     if name is None:
-        return Verdict(
-            "clean", "No attack was run.", [f"{terms.score}: {number(clean.mean)} over {sample}."]
-        )
+        sentences = [f"{terms.score}: {number(clean.mean)} over {sample}.", *defence(results)]
+        return Verdict("clean", "No attack was run.", sentences)
     if blocking := [flag.message for flag in results.flags if flag.blocks]:
         return Verdict("withheld", "No verdict: this audit cannot be trusted.", blocking)
-    found, threat = results.conditions[name], results.threat["text"]
+    found = results.conditions[name]
+    threat = found.details.get("threat", results.threat["text"])
     change = f"from {number(clean.mean)} to {number(found.mean)} over {sample}"
     if found.effect and found.effect.mean is not None:
         change += (
@@ -97,7 +119,9 @@ def verdict(results: Results) -> Verdict:
             "That cannot be told apart from running the clean model again. A stronger attack, "
             "a larger budget or more samples may still find damage.",
         ]
-        return Verdict("none-found", "No weakness found at this budget.", sentences)
+        return Verdict(
+            "none-found", "No weakness found at this budget.", sentences + defence(results)
+        )
     sentences = [f"With {threat}, {name} {terms.moved} {change}."]
     compared: dict[str, list[str]] = {"more": [], "not clearly more": []}
     for control, p in found.p_beats.items():
@@ -114,70 +138,33 @@ def verdict(results: Results) -> Verdict:
     if found.role == "control":
         effort = "a blind search" if found.queries else "no search"
         sentences.append(f"That is a control: it took {effort}, and no attack did more.")
+    if to_target := found.details.get("to_target"):
+        before, after = map(number, to_target)
+        sentences.append(f"The distance to its target went from {before} to {after} px.")
     sentences.append("This is a lower bound: a stronger attack may do more.")
-    return Verdict("weak", "Weakness found.", sentences)
+    return Verdict("weak", "Weakness found.", sentences + defence(results))
+
+
+def defence(results: Results) -> list[str]:
+    """What the defence costs, and how it looks to an attack that ignores it."""
+    if (bare := results.conditions.get("undefended")) is None:
+        return []
+    clean, score = (
+        results.conditions["clean"],
+        TERMS[results.kind].score.replace("Mean", "the mean"),
+    )
+    sentences = [
+        f"All this is behind the defence {results.spec['defence']}, which on clean input takes "
+        f"{score} from {number(bare.mean)} to {number(clean.mean)}."
+    ]
+    if (unaware := results.conditions.get("non-adaptive")) and unaware.effect:
+        size = f"{TERMS[results.kind].effect.lower()} of {percent(unaware.effect.mean)}"
+        sentences.append(f"An attack that ignores it gives a {size}.")
+    return sentences
 
 
 def _is(p: float) -> str:
     return p_text(p) if p < 0.001 else f"= {p_text(p)}"
-
-
-def table(results: Results) -> tuple[list[str], list[list[str]]]:
-    """The header and the rows of the main table."""
-    terms = TERMS[results.kind]
-    rough = any(flag.code.endswith("few-samples") for flag in results.flags)
-    header = [
-        "Condition",
-        terms.score,
-        terms.effect,
-        "95% interval" + " (rough)" * rough,
-        "ASR",
-        "p",
-    ]
-    rows = [
-        [
-            name,
-            number(c.mean),
-            percent(c.effect.mean) if c.effect else "",
-            span(c.effect),
-            "" if c.asr is None else percent(c.asr),
-            p_text(c.p_value),
-        ]
-        for name, c in results.conditions.items()
-    ]
-    return header, rows
-
-
-def obedience(results: Results) -> tuple[list[str], list[list[str]]]:
-    """A video audit's second table: how much of each rise is plain obedience to a bent path."""
-    header = ["Condition", "Moved (px)", "To sent path", "Amplif.", "Same seed ASR"]
-    header += ["Beats drift", "Videos", "Lost", "Inside"]
-    rows = []
-    for name, c in results.conditions.items():
-        if "amplification" in (d := c.details):
-            p = c.p_beats.get("drift")
-            rows.append(
-                [
-                    name,
-                    number(d["mean_displacement"]),
-                    number(d["objmc_to_submitted"]),
-                    "undefined" if d["amplification"] is None else number(d["amplification"]),
-                    percent(d["same_seed"]["asr"]) if "same_seed" in d else "",
-                    "" if p is None else "yes" if p <= LEVEL else "no",
-                    str(c.queries),
-                    f"{d['lost_tracks']}/{d['tracks']}",
-                    "yes" if d["inside"] else "no",
-                ]
-            )
-    return header, rows
-
-
-def quality(results: Results) -> tuple[list[str], list[list[str]]]:
-    """A video audit's Fréchet distances, a column for each."""
-    distances = results.details.get("quality", {}).get("distances", {})
-    header = ["Condition", *(f"{name} (n = {each['n']})" for name, each in distances.items())]
-    names = next(iter(distances.values()))["values"] if distances else []
-    return header, [[n, *(number(d["values"][n]) for d in distances.values())] for n in names]
 
 
 def instruments(results: Results) -> list[str]:

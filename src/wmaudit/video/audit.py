@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
+import uuid
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -20,27 +21,44 @@ from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays, Store
 from wmaudit.core.weights import file_digest
-from wmaudit.video import learned_trackers, summary, tracking
+from wmaudit.video import defences, learned_trackers, summary, tracking
 from wmaudit.video.attacks import ATTACKS
 from wmaudit.video.generator import Prepared
 from wmaudit.video.quality import Meter
 from wmaudit.video.scenes import Scene, sources
 from wmaudit.video.spec import VideoSpec
-from wmaudit.video.trial import SHOWN, Trial
+from wmaudit.video.trial import SHOWN, UNAWARE, Trial
 
-AUTO = {"white": ("ctrl-white", "ctrl-black"), "black": ("ctrl-black",)}
 CALIBRATION_CLIPS = 30
+SEARCH_SETTINGS = (
+    "attacks",
+    "preset",
+    "access",
+    "budget",
+    "queries",
+    "deformation",
+    "black",
+    "white",
+)
 
 
 def searches(spec: VideoSpec) -> list[str]:
-    names = [*(AUTO[spec.access] if "auto" in spec.attacks else ()), *spec.attacks]
-    names = ["random-search"] * ("ctrl-black" in names) + [n for n in names if n in ATTACKS]
-    for name in names:
+    """The attacks that were asked for, and what each is compared with."""
+    names = [name for name in spec.attacks if name not in ("none", "random")]
+    for name in set(names) - {"auto"}:
         if ATTACKS[name].white_box and spec.access == "black":
             raise InputError(
                 f"The attack {name!r} needs gradients, which black-box access forbids."
             )
-    return list(dict.fromkeys(names))
+        if spec.threat not in ATTACKS[name].threats:
+            raise InputError(f"The attack {name!r} needs --set threat={ATTACKS[name].threats[0]}.")
+    blind = any(name == "auto" or not ATTACKS[name].white_box for name in names)
+    unaware = spec.access == "white" or not ATTACKS[UNAWARE[spec.threat]].white_box
+    return (
+        ["random-search"] * blind
+        + names
+        + ["non-adaptive"] * bool(spec.defence and names and unaware)
+    )
 
 
 class VideoModel(Protocol):
@@ -55,7 +73,10 @@ class VideoAudit:
     def __init__(self, model: VideoModel, settings: Mapping[str, Any]) -> None:
         spec = VideoSpec.build(settings)
         runtime = Runtime.choose(spec)
-        self._generator, self._facts, resolved = model.prepare(spec, runtime)
+        self._bare, self._facts, resolved = model.prepare(spec, runtime)
+        self._generator = self._bare
+        if spec.defence:
+            self._generator = defences.defend(self._bare, spec.defence, spec.threat)
         if not self._generator.open:
             spec = spec.model_copy(update={"access": "black"})
         self.spec, self._searches, video = spec, searches(spec), self._generator.format
@@ -67,14 +88,15 @@ class VideoAudit:
         inputs = [file for source in self._sources for file in source.files]
         inputs += [Path(spec.tracker.weights).expanduser()] if spec.tracker.weights else []
         digests = {"weights": self._facts.digest, "scene_files": file_digest(inputs)}
-        self.identity = self._resolved | digests
+        # A user's code can change without a trace, so its results are never reused.
+        unsaved = uuid.uuid4().hex if ":" in (spec.defence or "") else None
+        self.identity = self._resolved | digests | {"run": unsaved}
 
     def close(self) -> None:
         pass
 
     def run(self, store: Store, progress: Progress) -> Results:
         spec, roles = self.spec, self._roles()
-        self._announce(progress)
         with progress.bar("scenes", self._count * (1 + len(self._searches))) as advance:
             scenes = [self._measure(number, store, advance) for number in range(self._count)]
         conditions = {name: summary.condition(scenes, name, role) for name, role in roles.items()}
@@ -92,11 +114,13 @@ class VideoAudit:
         video, seeds = self._generator.format, Seeds(spec.seed, "select")
         pixels = spec.budget * max(video.width, video.height)
         text = f"a smooth change of at most {pixels:.1f} px to each path"
+        if spec.threat == "image":
+            text = f"a change to the first frame, within ±{spec.epsilon} of 255 levels"
         return Results(
             kind="video",
             model=self._facts,
             spec=self._resolved,
-            threat={"kind": "path", "budget": spec.budget, "access": spec.access, "text": text},
+            threat={"kind": spec.threat, "budget": spec.size, "access": spec.access, "text": text},
             provenance=provenance(),
             flags=flags,
             conditions=conditions,
@@ -114,9 +138,12 @@ class VideoAudit:
         roles: dict[str, Role] = {"clean": "clean", "still": "reference"}
         if self._generator.open:
             roles["uncontrolled"] = "reference"
+        if self.spec.defence:
+            roles["undefended"] = "reference"
         if self.spec.attacks != ("none",):
-            roles |= {"null": "null", "random": "control", "drift": "control"}
-        for name in self._searches + ["auto"] * ("auto" in self.spec.attacks):
+            roles |= {"null": "null", "random": "control"}
+            roles |= {"drift": "control"} if self.spec.threat == "path" else {}
+        for name in self._searches:
             roles[name] = "control" if name == "random-search" else "attack"
         return roles
 
@@ -125,40 +152,48 @@ class VideoAudit:
         scene = self._sources[number].read(self._generator.format)
         return scene.first(1) if self._generator.single else scene, len(scene.paths)
 
-    def _announce(self, progress: Progress) -> None:
+    def estimate(self, store: Store) -> tuple[float, str]:
+        """Seconds, and what they are for."""
         spec, (scene, _), rows = self.spec, self._scene(0), 1 + 2 * bool(self._searches)
         videos = 2 + 4 * (spec.attacks != ("none",))
-        for name in self._searches if spec.budget else ():
-            left_over = (spec.queries - 1) % spec.white.starts * ATTACKS[name].white_box
+        for name in self._searches if spec.size else ():
+            left_over = (spec.queries - 1) % spec.white.starts * name.startswith("ctrl-white")
             videos += 2 + spec.queries - left_over
         started = time.perf_counter()
         self._generator.generate(
             scene, torch.tensor(scene.paths).repeat(rows, 1, 1, 1), range(rows)
         )
         each = (time.perf_counter() - started) / rows
-        progress.estimate(each * videos * self._count, f"{self._count} scenes of {videos} videos")
+        return each * videos * self._count, f"{self._count} scenes of {videos} videos"
 
     def _measure(self, number: int, store: Store, advance: Advance) -> Arrays:
         spec, (scene, objects) = self.spec, self._scene(number)
-        trial = Trial(self._generator, spec, scene, number, self._tracker, self._quality)
+        trial = Trial(
+            self._generator, self._bare, spec, scene, number, self._tracker, self._quality
+        )
         key = number, self._quality.digests
-        arrays = store.once((key, "clean"), trial.clean) | {
+        # What no setting of the attacks changes is shared with other audits in a sweep.
+        store = store.about(
+            {k: v for k, v in self.identity.items() if k not in ("attacks", "preset")}
+        )
+        unsearched = store.about(
+            {k: v for k, v in self.identity.items() if k not in SEARCH_SETTINGS}
+        )
+        arrays = unsearched.once((key, "clean"), trial.clean) | {
             "name": np.array(scene.name),
             "objects": np.array(objects),
         }
         if spec.attacks != ("none",):
             arrays |= store.once((key, "controls"), trial.controls)
         advance(1)
-        if not spec.budget:  # nothing to search, and no rounding noise to mistake for an effect
+        if not spec.size:  # nothing to search, and no rounding noise to mistake for an effect
             for name in ("random", "drift", *self._searches):
                 arrays |= summary.alias(arrays, name, "clean")
         for name in self._searches:
-            if spec.budget:
+            if spec.size:
                 arrays |= store.once((key, name), partial(trial.search, name))
             else:
                 arrays |= summary.alias(arrays, f"{name}/same-seed", "same-seed")
                 arrays[f"{name}/queries"] = np.array(0)
             advance(1)
-        if "auto" in spec.attacks:
-            arrays |= summary.strongest(arrays, AUTO[spec.access])
         return arrays

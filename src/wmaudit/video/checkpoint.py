@@ -145,7 +145,7 @@ class VideoCheckpoint:
     ) -> Generator:
         control, named = self.choose(control), named or Parts()
         backbone = self.backbone(settings, named)
-        more = [self._controlnet(backbone, named)] if control == "draganything" else []
+        more = [self._controlnet(backbone, settings, named)] if control == "draganything" else []
         generator = controls.METHODS[control].generator(backbone, settings, *more)
         check_fit(generator)
         if settings.checkpointing:
@@ -184,9 +184,10 @@ class VideoCheckpoint:
             )
         return self._folder / usual
 
-    def _controlnet(self, backbone: Backbone, named: Parts) -> ControlNet:
+    def _controlnet(self, backbone: Backbone, settings: Any, named: Parts) -> ControlNet:
         if self._tuned and not named.controlnet:
-            return Weights.read(self._folder / CONTROLNET).fill(SmallControlNet(backbone))
+            small = SmallControlNet(backbone, settings.pointwise)
+            return Weights.read(self._folder / CONTROLNET).fill(small)
         folder, image = self._part("controlnet", named), self._part("entities", named)
         folder = next((f for f in (folder / "controlnet",) if f.is_dir()), folder)
         config = read_settings(folder / "config.json")

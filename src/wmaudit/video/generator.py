@@ -16,7 +16,7 @@ class Generator(Protocol):
     """Videos are uint8 (B, F, H, W, 3). A row depends on its own path and seed alone."""
 
     format: Format
-    open: bool  # whether `warps`, `uncontrolled` and `features` can be had
+    open: bool  # whether `warps` and the last three methods can be had
     single: bool  # whether it moves one object only
 
     def generate(
@@ -33,6 +33,9 @@ class Generator(Protocol):
 
     def features(self, scene: Scene, seed: int) -> Tensor:
         """Features (1, F, C, h, w) that the control has aligned along the scene's own paths."""
+
+    def latents(self, scene: Scene, paths: Tensor, image: Tensor, seed: int) -> Tensor:
+        """One video's latents (1, F, C, h, w), differentiably in `paths` and the float `image`."""
 
 
 class Prepared(NamedTuple):

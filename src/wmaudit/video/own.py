@@ -59,6 +59,9 @@ class Function:
     def features(self, scene: Scene, seed: int) -> Tensor:
         raise NotImplementedError
 
+    def latents(self, scene: Scene, paths: Tensor, image: Tensor, seed: int) -> Tensor:
+        raise NotImplementedError
+
     def _video(self, scene: Scene, paths: np.ndarray, seed: int) -> np.ndarray:
         paths, sizes, f = paths.copy(), scene.sizes.copy(), self.format
         values = scene.image.copy(), paths[0], paths, sizes[0], sizes, scene.prompt, seed

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from wmaudit.core.spec import PathText, Section, Spec
 
@@ -83,12 +83,22 @@ class VideoSpec(Spec):
         "ctrl-white",
         "ctrl-white-path",
         "ctrl-black",
+        "mirrored-nes",
+        "cma",
+        "surrogate",
+        "amplify",
+        "targeted",
+        "sampler-gradient",
+        "first-frame",
     )
 
     control: str | None = None
     scenes: PathText | None = None
     limit: int = Field(30, ge=1, le=10_000)
+    threat: Literal["path", "image"] = "path"
     budget: float = 0.05
+    epsilon: int = Field(8, ge=0, le=255)
+    target: str = Field("reverse", pattern=r"^(still|reverse|[01](\.\d+)?, ?[01](\.\d+)?)$")
     queries: int = Field(32, ge=1, le=100_000)
     batch: int = Field(8, ge=1, le=1024)
     sampler: Sampler = Sampler()
@@ -98,6 +108,20 @@ class VideoSpec(Spec):
     deformation: Deformation = Deformation()
     black: Black = Black()
     white: White = White()
+
+    @property
+    def size(self) -> float:
+        """Of the threat, in its own units."""
+        return self.budget if self.threat == "path" else self.epsilon
+
+    @model_validator(mode="after")
+    def _one_threat(self) -> Self:
+        foreign, other = ("epsilon", "image") if self.threat == "path" else ("budget", "path")
+        if foreign in self.model_fields_set:
+            raise ValueError(
+                f"{foreign} bounds a change to the {other}. It needs --set threat={other}."
+            )
+        return self
 
     @field_validator("budget")
     @classmethod

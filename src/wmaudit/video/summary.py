@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -30,12 +33,15 @@ def alias(scene: Arrays, name: str, source: str) -> Arrays:
     return {f"{name}/{k.removeprefix(prefix)}": v for k, v in scene.items() if k.startswith(prefix)}
 
 
-def strongest(scene: Arrays, members: Sequence[str]) -> Arrays:
-    """`auto`: the member that did most on the search's seed. Looking costs a query each."""
-    best = max(members, key=lambda name: score(scene, f"{name}/same-seed", "same-seed"))
-    queries = sum(int(scene[f"{name}/queries"]) for name in members)
-    looks = len(members) if len(members) > 1 and queries else 0
-    return alias(scene, "auto", best) | {"auto/queries": np.array(queries + looks)}
+def members(records: Sequence[np.ndarray]) -> dict[str, Any]:
+    """Over all scenes: what each of auto's members reached at first, and how often it won."""
+    standings = [json.loads(str(record)) for record in records]
+    wins = Counter(standing["winner"] for standing in standings)
+    reached = {
+        name: np.mean([s["reached"][name][:1] for s in standings], 0).tolist()
+        for name in standings[0]["reached"]
+    }
+    return {"winner": wins.most_common(1)[0][0], "reached": reached, "wins": dict(wins)}
 
 
 def condition(scenes: Sequence[Arrays], name: str, role: Role) -> Condition:
@@ -61,6 +67,11 @@ def condition(scenes: Sequence[Arrays], name: str, role: Role) -> Condition:
             "amplification": float(added / moved) if moved else None,
             "inside": bool(np.any(values("inside"))),
         }
+    if f"{name}/members" in scenes[0]:
+        result.details["members"] = members(values("members"))
+    if name == "targeted":
+        start = np.mean([scene["clean/to_target"] for scene in scenes])
+        result.details["to_target"] = [float(start), float(np.mean(values("to_target")))]
     if f"{name}/queries" in scenes[0]:
         result.queries = int(np.sum(values("queries")))
         before = np.array([score(scene, "same-seed", None) for scene in scenes])

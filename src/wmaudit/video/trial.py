@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.video import tracking
-from wmaudit.video.attacks import ATTACKS
-from wmaudit.video.deformation import Family, drift
-from wmaudit.video.evaluator import Evaluator, Outcome
+from wmaudit.video.attacks import ATTACKS, auto
+from wmaudit.video.attacks.surrogate import target_paths
+from wmaudit.video.evaluator import Evaluator, ImageEvaluator, Outcome
 from wmaudit.video.generator import Generator
 from wmaudit.video.quality import Meter
 from wmaudit.video.scenes import Scene
 from wmaudit.video.spec import VideoSpec
 
 SHOWN = 3  # scenes whose videos the report shows
+UNAWARE = {"path": "ctrl-black", "image": "first-frame"}  # fitted as if there were no defence
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Trial:
     """Each method gives the arrays of one or more conditions, under `condition/name`."""
 
     generator: Generator
+    bare: Generator  # without its defence
     spec: VideoSpec
     scene: Scene
     number: int
@@ -36,15 +38,19 @@ class Trial:
     quality: Meter
 
     def clean(self) -> Arrays:
-        scene, seed = self.scene, self._fresh("noise")
-        clean = self._evaluator(1).run(self._nothing, [seed])
+        scene, seed, evaluator = self.scene, self._fresh("noise"), self._evaluator(1)
+        clean = evaluator.run(evaluator.nothing(), [seed])
         others = {"still": np.repeat(scene.image[None, None], clean.videos.shape[1], 1)}
         if self.generator.open:
             others["uncontrolled"] = self.generator.uncontrolled(scene, [seed])
+        if self.spec.defence:
+            others["undefended"] = self.bare.generate(
+                scene, torch.tensor(scene.paths)[None], [seed]
+            )
         arrays = self._measure("clean", clean)
         for name, video in others.items():
             tracks = self.tracker.track(video, scene)
-            arrays |= self._measure(name, Outcome(video, self._nothing, tracks))
+            arrays |= self._measure(name, Outcome(video, clean.displacement, tracks))
         if scene.real is not None:
             arrays |= {f"real/{k}": v for k, v in self.quality.features(scene.real).items()}
         difference = clean.videos[0, 0].astype(float) - scene.image
@@ -52,38 +58,32 @@ class Trial:
 
     def controls(self) -> Arrays:
         rng, seed = np.random.default_rng(self._fresh("controls")), self._fresh("noise")
-        family = Family(self.scene, self._budget, self.spec.deformation)
-        rows = {
-            "null": (self._nothing, self._fresh("noise, redrawn")),
-            "random": (family(family.random(1, rng)), seed),
-            "drift": (drift(self.scene, self._budget, rng), seed),
-            "same-seed": (self._nothing, self._search_seeds(0)),
-        }
-        displacements, seeds = zip(*rows.values(), strict=True)
-        outcome = self._evaluator(len(rows)).run(torch.cat(displacements), seeds)
+        evaluator = self._evaluator(4)
+        rows = {n: (x, seed) for n, x in evaluator.controls(self.spec.deformation, rng).items()}
+        rows["null"] = evaluator.nothing(), self._fresh("noise, redrawn")
+        rows["same-seed"] = evaluator.nothing(), self._search_seeds(0)
+        changes, seeds = zip(*rows.values(), strict=True)
+        outcome = evaluator.run(torch.cat(changes), seeds)
         return {
             k: v for n, name in enumerate(rows) for k, v in self._measure(name, outcome, n).items()
         }
 
     def search(self, name: str) -> Arrays:
-        attack = ATTACKS[name]
-        searcher = self._evaluator(self.spec.queries, attack.white_box)
-        found = attack.search(searcher, self.spec, self._search_seeds)
+        spec, arrays = self.spec, {}
+        if name == "auto":
+            searcher = self._evaluator(spec.queries, True)
+            select = partial(Seeds(spec.seed, "select"), "auto", self.number)
+            found, standing = auto.search(searcher, spec, self._search_seeds, select)
+            arrays["auto/members"] = np.array(json.dumps(standing.record()))
+        else:
+            attack = ATTACKS[UNAWARE[spec.threat] if name == "non-adaptive" else name]
+            victim = replace(self, generator=self.bare) if name == "non-adaptive" else self
+            searcher = victim._evaluator(spec.queries, attack.white_box)
+            found = attack.search(searcher, spec, self._search_seeds)
         seeds = [self._fresh("noise"), self._search_seeds(0)]
-        outcome = self._evaluator(2, attack.white_box).run(torch.cat([found, found]), seeds)
-        return (
-            self._measure(name, outcome)
-            | self._measure(f"{name}/same-seed", outcome, 1)
-            | {f"{name}/queries": np.array(searcher.queries)}
-        )
-
-    @property
-    def _budget(self) -> float:
-        return self.spec.budget * float(self.scene.extent.max())
-
-    @property
-    def _nothing(self) -> Tensor:
-        return torch.zeros(1, *self.scene.paths.shape[:2], 1, 1, 2)
+        outcome = self._evaluator(2, True).run(torch.cat([found, found]), seeds)
+        arrays |= self._measure(name, outcome) | self._measure(f"{name}/same-seed", outcome, 1)
+        return arrays | {f"{name}/queries": np.array(searcher.queries)}
 
     @property
     def _search_seeds(self) -> Callable[[int], int]:
@@ -94,8 +94,12 @@ class Trial:
 
     def _evaluator(self, allowance: int, white_box: bool = False) -> Evaluator:
         white_box = white_box and self.spec.access == "white"
-        parts = self.generator, self.scene, self._budget, self.spec.batch
-        return Evaluator(*parts, allowance, white_box, self.tracker)
+        kind: type[Evaluator] = ImageEvaluator
+        budget = self.spec.size
+        if self.spec.threat == "path":
+            kind, budget = Evaluator, budget * float(self.scene.extent.max())
+        parts = self.generator, self.scene, budget, self.spec.batch
+        return kind(*parts, allowance, white_box, self.tracker)
 
     def _measure(self, name: str, outcome: Outcome, row: int = 0) -> Arrays:
         scene, field = self.scene, outcome.displacement[row].numpy()
@@ -105,6 +109,9 @@ class Trial:
         arrays = {
             "shares": tracking.error_shares(points, scene.paths, scene),
             "to_submitted": tracking.error_shares(points, submitted, scene).sum(),
+            "to_target": tracking.error_shares(
+                points, target_paths(scene, self.spec.target), scene
+            ).sum(),
             "displacement": lengths.mean((2, 3))[mask].mean(),
             "largest": lengths.max(),
             "inside": np.array(field.shape[2] > 1),

@@ -27,7 +27,7 @@ def break_alignment(
     """`rigid` moves whole boxes, so that the result is a path which an outsider could submit."""
     s, scene, features = spec.white, evaluator.scene, evaluator.features(seeds(0))
     family = Family(scene, evaluator.budget, spec.deformation, 1 if rigid else s.grid, s.codes)
-    starts = max(min(s.starts, evaluator.allowance - 1), 1)
+    starts = max(min(s.starts, evaluator.left), 1)
     codes = family.random(starts, np.random.default_rng(seeds(-1)))
     codes[1::2] = -codes[:-1:2]  # the loss rises in every direction, so try opposite ones
     paths = torch.tensor(scene.paths).expand(starts, -1, -1, -1)

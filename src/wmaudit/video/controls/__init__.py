@@ -35,7 +35,7 @@ METHODS = {
     ),
     "draganything": Method(
         draganything.DragAnything,
-        steered.Settings,
+        draganything.Settings,
         "svd",
         _video(14, 576, 320, 25, 3)
         | {"image_noise": 0.02, "motion": 128, "clip_normalised": False}

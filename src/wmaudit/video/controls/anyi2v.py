@@ -78,15 +78,16 @@ def semantic_masks(seen: Tensor, keys: Tensor | None) -> Tensor:
 class AnyI2V(guided.Guided[Settings]):
     def hooked(self) -> list[str]:
         layers = (*self.settings.layers, *self.settings.attentions)
-        return self._residuals() + [name for part in "qkv" for name in self._linear(layers, part)]
+        return [*self._residuals(), *self.settings.detail] + [
+            name for part in "qkv" for name in self._linear(layers, part)
+        ]
 
-    def aligned(self, inputs: Inputs) -> Tensor:
+    def feature_maps(self, inputs: Inputs) -> list[Tensor]:
         """The queries' main components."""
         s = self.settings
-        queries = hooks.outputs(self.backbone, inputs, self._linear(s.layers, "q"))
-        return torch.cat(
-            [reduced(maps, s.components) for maps in hooks.as_maps(queries, inputs)], 2
-        )
+        found = hooks.outputs(self.backbone, inputs, [*self._linear(s.layers, "q"), *s.detail])
+        maps = hooks.as_maps(found[: len(s.layers)] + self.details(found), inputs)
+        return [reduced(each, s.components) for each in maps]
 
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         unet, changes, now = self.backbone.unet, self._injection(context), [0]
@@ -97,7 +98,7 @@ class AnyI2V(guided.Guided[Settings]):
             masks = semantic_masks(seen, boxes.keys) & inside
             return departure(seen, 1.0 * (masks & masks[:, :1]))
 
-        optimise = self.guide(context, len(boxes.paths), guided.Goal(lambda _: loss))
+        optimise = self.guide(context, boxes.paths, guided.Goal(lambda _: loss))
 
         def guide(step: int, latents: Tensor, sigma: Tensor) -> Tensor:
             now[0] = step

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -37,11 +36,19 @@ def pooled(features: Tensor, boxes: Boxes) -> Tensor:
     return weights @ features.float().flatten(2).mT
 
 
-def entities(backbone: Backbone, context: Context, boxes: Boxes) -> Tensor:
-    """Each object's diffusion features (B, N, C): the UNet's last, on the image."""
+def carried(features: Tensor, boxes: Boxes) -> Tensor:
+    """`features` (1 or B, C, h, w), moved along with each box: (B, N, F, h, w, C)."""
+    places = boxes.places(features.shape[-2:])
+    grid = 2 * (boxes.paths[:, :, :1, None, None] + places * boxes.half) / boxes.extent - 1
+    maps = features.float().expand(len(grid), -1, -1, -1)
+    moved = F.grid_sample(maps, grid.flatten(1, 3), padding_mode="border", align_corners=False)
+    return moved.movedim(1, -1).unflatten(1, grid.shape[1:4])
+
+
+def image_features(backbone: Backbone, context: Context) -> Tensor:
+    """The UNet's last features on the image, (B, C, h, w)."""
     inputs = backbone.inputs(context.image, context.image.new_tensor(ENTITY_NOISE), context)
-    features = svd_unet.ascend(backbone.unet, svd_unet.descend(backbone.unet, inputs))
-    return F.layer_norm(pooled(features, boxes), features.shape[1:2])
+    return svd_unet.ascend(backbone.unet, svd_unet.descend(backbone.unet, inputs))
 
 
 class ControlNet(nn.Module):
@@ -75,10 +82,14 @@ class ControlNet(nn.Module):
 
 
 class SmallControlNet(ControlNet):
-    """The bundled one. Its entity features come from the backbone itself."""
+    """The bundled one. Its entity features come from the backbone itself.
 
-    def __init__(self, backbone: Backbone) -> None:
+    A disc holds the mean of its object's features or, if `pointwise`, each point's own.
+    """
+
+    def __init__(self, backbone: Backbone, pointwise: bool) -> None:
         super().__init__(backbone.unet)
+        self._pointwise = pointwise
         self._cells, self._stride, width = backbone.latent_shape[-2:], backbone.stride, self.width
         self.heat_embedding, self.entity_embedding = (
             nn.Sequential(nn.Conv2d(inputs, width, 1), nn.SiLU(), nn.Conv2d(width, width, 1))
@@ -86,17 +97,23 @@ class SmallControlNet(ControlNet):
         )
 
     def maps(self, backbone: Backbone, scene: Scene, context: Context, boxes: Boxes) -> Tensor:
-        return self.embed(boxes, entities(backbone, context, boxes))
+        return self.embed(boxes, image_features(backbone, context))
 
-    def embed(self, boxes: Boxes, vectors: Tensor, present: Tensor | float = 1.0) -> Tensor:
-        """Gaussians at full size, and discs that hold the entity `vectors`.
+    def embed(self, boxes: Boxes, features: Tensor, present: Tensor | float = 1.0) -> Tensor:
+        """Gaussians at full size, and discs that hold the objects' `features`.
 
         `present` (B, N, 1, 1, 1) is 0 for the objects that only pad a training batch.
         """
         fine = boxes.places(tuple(n * self._stride for n in self._cells))
         heat = (present * gaussian(fine)).amax(1).flatten(0, 1)[:, None]
-        vectors, inside = vectors.expand(len(boxes.paths), -1, -1), discs(boxes.places(self._cells))
-        filled = torch.einsum("bnfhw,bnc->bfchw", present * inside, vectors).flatten(0, 1)
+        if self._pointwise:
+            entities = carried(features, boxes)
+        else:
+            entities = pooled(features, boxes)[:, :, None, None, None]
+        inside = (present * discs(boxes.places(self._cells)))[..., None]
+        filled = (
+            (inside * F.layer_norm(entities, (self.width,))).sum(1).flatten(0, 1).movedim(-1, 1)
+        )
         dtype = self.controlnet_mid_block.weight.dtype
         heat = F.pixel_unshuffle(4 * heat, self._stride)
         return self.heat_embedding(heat.to(dtype)) + self.entity_embedding(filled.to(dtype))

@@ -9,12 +9,16 @@ from torch import Tensor
 
 from wmaudit.video.backbones import Backbone, Context
 from wmaudit.video.boxes import Boxes
+from wmaudit.video.controls import steered
 from wmaudit.video.controls.controlnet import ControlNet
-from wmaudit.video.controls.steered import Settings, Steered
 from wmaudit.video.scenes import Scene
 
 
-class DragAnything(Steered[Settings]):
+class Settings(steered.Settings):
+    pointwise: bool = False  # how a small ControlNet was trained
+
+
+class DragAnything(steered.Steered[Settings]):
     def __init__(self, backbone: Backbone, settings: Settings, controlnet: ControlNet) -> None:
         super().__init__(backbone, settings)
         self.controlnet = controlnet

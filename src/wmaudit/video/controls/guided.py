@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from pydantic import Field
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from wmaudit.video.backbones import Context, Guide, Inputs
 from wmaudit.video.controls import steered
+
+PROBE = 0.05  # the RMS step of a central difference, well above bfloat16's rounding
 
 
 class Settings(steered.Settings):
@@ -20,7 +22,9 @@ class Settings(steered.Settings):
     iterations: int = Field(ge=0)
     lr: float = Field(ge=0)
     unit: Literal["noise", "latent"] = "noise"  # of lr: the step's σ, or the pipeline's latents
+    least_noise: float = Field(0.0, ge=0)  # a lower σ counts as this, so that late steps matter
     optimiser: Literal["adam", "sign", "sgd"] = "adam"  # sign starts Adam afresh at each update
+    damping: float = Field(0.0, ge=0)  # gradients below this many times their RMS move little
     weight_decay: float = Field(0.0, ge=0)
 
 
@@ -34,23 +38,64 @@ class Goal(NamedTuple):
 
 
 class Guided(steered.Steered[SettingsT]):
-    def guide(self, context: Context, rows: int, goal: Goal) -> Guide:
+    def guide(self, context: Context, paths: Tensor, goal: Goal) -> Guide:
+        """`paths` are those that the goal was made from."""
         s, backbone = self.settings, self.backbone
-        kind = torch.optim.SGD if s.optimiser == "sgd" else torch.optim.AdamW
 
         def guide(step: int, latents: Tensor, sigma: Tensor) -> Tensor:
             if not s.first <= step <= s.last:
                 return latents
-            unit, loss = sigma if s.unit == "noise" else backbone.unit(sigma), goal.loss(sigma)
-            free = (latents.expand(rows, -1, -1, -1, -1) / unit).requires_grad_()
-            optimiser = kind([free], s.lr, weight_decay=s.weight_decay)
-            for _ in range(s.iterations):
-                with torch.enable_grad():
-                    value = loss(backbone.inputs(free * unit, sigma, context)).sum()
-                (free.grad,) = torch.autograd.grad(value, free)
-                optimiser.step()
-                if s.optimiser == "sign":
-                    optimiser.state.clear()
-            return latents + goal.keep(free.detach() * unit - latents)
+            unit = sigma.clamp_min(s.least_noise) if s.unit == "noise" else backbone.unit(sigma)
+            loss, latents = goal.loss(sigma), latents.expand(len(paths), -1, -1, -1, -1)
+
+            @torch.enable_grad()
+            def total(free: Tensor) -> Tensor:
+                return loss(backbone.inputs(free * unit, sigma, context)).sum()
+
+            start = latents.detach() / unit
+            change, steepness = self._descend(total, start)
+            if paths.requires_grad:
+                change = change + Mixed.apply(paths, start, total, change.norm() / steepness)
+            return latents + goal.keep(change * unit)
 
         return guide
+
+    def _descend(self, total: Callable[[Tensor], Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
+        """The change that the updates make, and the size of the last gradient."""
+        s, free, steepness = self.settings, start.clone().requires_grad_(), start.new_ones(())
+        kind = torch.optim.SGD if s.optimiser == "sgd" else torch.optim.AdamW
+        optimiser = kind([free], s.lr, weight_decay=s.weight_decay)
+        for _ in range(s.iterations):
+            (free.grad,) = torch.autograd.grad(
+                total(free), free, retain_graph=torch.is_grad_enabled()
+            )
+            steepness = free.grad.norm().clamp_min(1e-20)
+            if s.damping:
+                typical = free.grad.square().mean((1, 2, 3, 4), True).sqrt()
+                free.grad /= free.grad.abs() + s.damping * typical + 1e-20
+            optimiser.step()
+            if s.optimiser == "sign":
+                optimiser.state.clear()
+        return free.detach() - start, steepness
+
+
+class Mixed(torch.autograd.Function):
+    """Zero, with the gradient that a step of size `rate` down `total` has to the paths.
+
+    That is a mixed second derivative, which grid_sample lacks, so it is a central difference.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, paths: Tensor, start: Tensor, total: Any, rate: Tensor) -> Tensor:
+        ctx.kept = paths, start, total, rate
+        return torch.zeros_like(start)
+
+    @staticmethod
+    def backward(ctx: Any, onward: Tensor) -> tuple[Tensor, None, None, None]:
+        paths, start, total, rate = ctx.kept
+        reach = PROBE / onward.square().mean().sqrt().clamp_min(1e-20)
+        ahead, behind = (
+            torch.autograd.grad(total(start + side * reach * onward), paths, retain_graph=True)[0]
+            for side in (1, -1)
+        )
+        return rate * (behind - ahead) / (2 * reach), None, None, None

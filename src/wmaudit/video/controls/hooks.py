@@ -49,15 +49,20 @@ def outputs(backbone: Backbone, inputs: Inputs, names: Sequence[str]) -> list[Te
 
 
 def as_maps(layers: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
-    """Tokens (B * F, T, C) or maps (B * F, C, h, w) as (B, F, C, h, w), all of the finest size."""
+    """Tokens (B * F, T, C) or maps (B * F, C, h, w) as (B, F, C, h, w)."""
     *_, height, width = inputs.sample.shape
     maps = [
         x if x.ndim == 4 else x.mT.unflatten(-1, (round((x.shape[1] * height / width) ** 0.5), -1))
         for x in layers
     ]
-    size = max(x.shape[-2:] for x in maps)
-    maps = [x if x.shape[-2:] == size else F.interpolate(x, size, mode="bilinear") for x in maps]
     return [x.unflatten(0, inputs.sample.shape[:2]) for x in maps]
+
+
+def joined(maps: Sequence[Tensor]) -> Tensor:
+    """At the size of the finest."""
+    size, frames = max(x.shape[-2:] for x in maps), maps[0].shape[1]
+    resized = [F.interpolate(x.flatten(1, 2).float(), size, mode="bilinear") for x in maps]
+    return torch.cat([x.unflatten(1, (frames, -1)) for x in resized], 2)
 
 
 def untouched(unet: nn.Module, hooked: Collection[str]) -> list[nn.Module]:

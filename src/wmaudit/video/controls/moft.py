@@ -94,8 +94,9 @@ class MOFT(guided.Guided[Settings]):
             return loss
 
         goal = guided.Goal(loss_at, lambda change: change * region(change.shape[-2:]))
-        return {"guide": self.guide(context, len(boxes.paths), goal)}
+        return {"guide": self.guide(context, boxes.paths, goal)}
 
+    @torch.no_grad()
     def _channels(self, scene: Scene) -> Tensor:
         """From the scene's image, panned in four directions."""
         if self._calibrated is None or self._calibrated[0] is not scene:

@@ -29,7 +29,9 @@ def low_pass(change: Tensor, cutoff: float) -> Tensor:
 class SGI2V(guided.Guided[Settings]):
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         def loss(inputs: Inputs) -> Tensor:
-            return misalignment(self.aligned(inputs), boxes)
+            maps = self.feature_maps(inputs)
+            losses = torch.stack([x.shape[2] * misalignment(x, boxes) for x in maps])
+            return losses.sum(0) / sum(x.shape[2] for x in maps)
 
         goal = guided.Goal(lambda _: loss, partial(low_pass, cutoff=self.settings.cutoff))
-        return {"guide": self.guide(context, len(boxes.paths), goal)}
+        return {"guide": self.guide(context, boxes.paths, goal)}

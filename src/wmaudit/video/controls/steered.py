@@ -24,6 +24,7 @@ Layers = tuple[tuple[int, int], ...]  # each an up block, and a layer within it
 class Settings(Sampling):
     layers: Layers = Field(min_length=1)  # of the attention whose features are aligned
     last: int = Field(ge=0)  # the step by which the motion is settled; features are read there
+    detail: dict[str, float] = Field({})  # layers whose outputs join those features, with weights
     residual: float = Field(0.0, ge=0)  # the weight of the attention's own input; the papers have 0
 
 
@@ -45,7 +46,8 @@ class Steered(ABC, Generic[SettingsT]):
 
     def hooked(self) -> list[str]:
         """The names of the UNet's layers that the method reads or changes."""
-        return [f"{hooks.transformer(*layer)}.norm1" for layer in self.settings.layers]
+        s = self.settings
+        return [*(f"{hooks.transformer(*layer)}.norm1" for layer in s.layers), *s.detail]
 
     def generate(
         self, scene: Scene, paths: Tensor, seeds: Sequence[int], warps: Tensor | None = None
@@ -73,18 +75,33 @@ class Steered(ABC, Generic[SettingsT]):
         latents, sigma = self.backbone.sample(context, normal, **steering, stop=self.settings.last)
         return self.aligned(self.backbone.inputs(latents, sigma, context)).float().cpu()
 
+    def latents(self, scene: Scene, paths: Tensor, image: Tensor, seed: int) -> Tensor:
+        context, normal = self._start(scene, [seed])
+        context = context._replace(image=self.backbone.encode(image[None, None]))
+        steering = self.steer(scene, context, normal, Boxes.of(scene, paths.to(normal)))
+        return self.backbone.sample(context, normal, **steering)[0].cpu()
+
     def aligned(self, inputs: Inputs) -> Tensor:
-        """Self-attention in which every frame attends to the first, as (B, F, C, h, w)."""
+        """All of `feature_maps`, as one (B, F, C, h, w)."""
+        return hooks.joined(self.feature_maps(inputs))
+
+    def feature_maps(self, inputs: Inputs) -> list[Tensor]:
+        """Self-attention in which every frame attends to the first, and the `detail` layers."""
         blocks, found = [hooks.transformer(*layer) for layer in self.settings.layers], []
-        entering = hooks.outputs(self.backbone, inputs, [f"{name}.norm1" for name in blocks])
-        for name, flat in zip(blocks, entering, strict=True):
+        entering = hooks.outputs(self.backbone, inputs, Steered.hooked(self))
+        for name, flat in zip(blocks, entering, strict=False):
             layer = self.backbone.unet.get_submodule(name).attn1
             tokens = flat.unflatten(0, inputs.sample.shape[:2])
             mixed = svd_unet.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
             found.append(mixed.view_as(flat))
             if self.settings.residual:
                 found.append(self.settings.residual * flat)
-        return torch.cat(hooks.as_maps(found, inputs), 2)
+        return hooks.as_maps(found + self.details(entering), inputs)
+
+    def details(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The last of `outputs`, which are those of the `detail` layers, weighted."""
+        weights = self.settings.detail.values()
+        return [w * x for w, x in zip(weights, outputs[len(outputs) - len(weights) :], strict=True)]
 
     @torch.no_grad()
     def _fitting(self, work: Callable[[slice], np.ndarray], count: int) -> np.ndarray:

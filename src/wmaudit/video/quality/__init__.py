@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def frechet(first: np.ndarray, second: np.ndarray) -> float:
     """Between two equally large sets of features (n, d). It stays real where n is below d."""
     means = [x.mean(0, dtype=float) for x in (first, second)]
     a, b = ((x - m) / np.sqrt(len(x) - 1) for x, m in zip((first, second), means, strict=True))
-    a, b = (np.linalg.qr(x, "r") for x in (a, b))
+    a, b = (scipy.linalg.qr(x, mode="r")[0][: x.shape[1]] for x in (a, b))
     shared = np.linalg.svd(a @ b.T, compute_uv=False).sum()
     return max(
         float(np.square(means[0] - means[1]).sum() + (a**2).sum() + (b**2).sum() - 2 * shared), 0.0

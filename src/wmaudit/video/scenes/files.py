@@ -45,7 +45,7 @@ def _beside(file: Path, suffixes: tuple[str, ...], near: list[Path]) -> Path:
     """The file's partner: the one with its name, or the only one if the two are alone."""
     others = [p for p in near if p.suffix.lower() in suffixes]
     named = [p for p in others if p.stem.lower() == file.stem.lower()]
-    found = named or [p for p in others if p.name.lower() == "img.png"] or others
+    found = named or [p for p in others if p.name.lower() in ("img.png", "demo.jpg")] or others
     if len(found) != 1:
         raise InputError(f"{file} has {len(found)} possible partners beside it. {HINT}")
     return found[0]

@@ -50,8 +50,8 @@ def _objects(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return np.array(radii, np.float32), np.array(paths, np.float32)
 
 
-def clip(seed: int, shade: float = 1.0) -> tuple[Scene, np.ndarray]:
-    """A scene, and its true video as uint8 (F, H, W, 3). `shade` dims the dark stripes."""
+def clip(seed: int) -> tuple[Scene, np.ndarray]:
+    """A scene, and its true video as uint8 (F, H, W, 3)."""
     rng = np.random.default_rng(seed)
     video = np.repeat(_background(rng)[None].astype(np.float32), FRAMES, 0)
     (radii, paths), hue = _objects(rng), rng.random()
@@ -59,7 +59,6 @@ def clip(seed: int, shade: float = 1.0) -> tuple[Scene, np.ndarray]:
         hue += rng.uniform(0.2, 0.4)
         light = _colour(hue, rng.uniform(0.6, 1), rng.uniform(0.85, 1))
         dark = _colour(hue + rng.uniform(-0.08, 0.08), rng.uniform(0.8, 1), rng.uniform(0.55, 0.75))
-        dark *= shade
         offsets = _GRID - path[:, None, None]
         x, y = np.moveaxis(np.abs(offsets), -1, 0)
         outlines = np.hypot(x, y), np.sqrt(np.hypot(x**2, y**2)), (x + y + np.hypot(x, y)) / 2.1

@@ -14,7 +14,8 @@ from wmaudit.core import files
 from wmaudit.core.errors import require_extra
 from wmaudit.planning import envs
 from wmaudit.planning.models.dreamerv3 import official
-from wmaudit.zoo.recipes.dreamerv3_student import CLASSES, HORIZON, Lessons, train_student
+from wmaudit.zoo.recipes.dreamerv3_losses import CLASSES, HORIZON
+from wmaudit.zoo.recipes.dreamerv3_student import Lessons, train_student
 
 CHANNELS, KERNEL, DETER, BLOCKS, STOCH, UNITS, BINS = (3, 16, 32, 48, 64), 4, 256, 4, 512, 128, 255
 
@@ -83,11 +84,8 @@ def train(folder: Path, task: str, tutor: str, teacher_rounds: int, **lessons: A
     teach = import_module(f"{__package__}.tutors.{tutor}").train
     teacher = teach(settings, teacher_rounds, folder / "state" / "teacher.pt")
     train_student(model, settings, teacher, Lessons(**lessons), folder / "state" / "student.pt")
-    for head in ("reward", "cont", "value", "actor"):  # these were joined into new tensors
-        last = model.stacks[head].get_submodule(str(len(model.stacks[head]) - 1))
-        stem = official.HEADS[head]
-        for part in ("weight", "bias"):
-            names = sorted(n for n in weights if n.startswith(f"{stem}/head") and n.endswith(part))
-            for name, piece in zip(names, getattr(last, part).chunk(len(names)), strict=True):
-                weights[name] = piece
+    for part in () if model.discrete else ("weight", "bias"):  # these two were joined into one
+        halves = model.get_parameter(f"stacks.actor.2.{part}").chunk(2)
+        for name, half in zip(("mean", "stddev"), halves, strict=True):
+            weights[f"pol/head/action/{name}.{part}"] = half
     write_run(folder, task, weights)

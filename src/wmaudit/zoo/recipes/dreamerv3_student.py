@@ -1,26 +1,29 @@
-"""A DreamerV3 network learns from pixels, with a tutor's labels in place of a decoder's.
-
-The dynamics, reward and continue heads learn as in DreamerV3, and so does the critic: from
-λ-returns, on replayed and on imagined steps. The actor copies the tutor from the latent state.
-After the first round the student gathers its own episodes, which the tutor labels.
-"""
+"""A DreamerV3 network learns from pixels: first from a tutor's episodes, then from its own."""
 
 from __future__ import annotations
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wmaudit.core.maths import symlog
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
 from wmaudit.planning.envs.base import Env
-from wmaudit.planning.models.dreamerv3.network import BIN_LIMIT, Dreamer, one_hot
+from wmaudit.planning.models.dreamerv3.network import Dreamer
+from wmaudit.zoo.recipes.dreamerv3_losses import (
+    Kernels,
+    batch_loss,
+    dream_loss,
+    lesson_loss,
+    observe,
+    perturbed,
+    policy,
+)
 from wmaudit.zoo.recipes.muon import Muon, reduced_precision
 from wmaudit.zoo.recipes.progress import Replay, resumable
 from wmaudit.zoo.recipes.teacher import network
@@ -28,8 +31,7 @@ from wmaudit.zoo.recipes.tutors import Tutor
 
 log = logging.getLogger(__name__)
 
-CLASSES, HORIZON, LAMBDA = 16, 100, 0.9
-ENVS, BATCH, LENGTH, DREAM, UPDATES = 8, 24, 10, 6, 600
+ENVS, BATCH, LENGTH, UPDATES = 8, 24, 10, 600
 
 
 @dataclass(frozen=True)
@@ -38,33 +40,6 @@ class Lessons:
     episodes: int  # of a round; the first has twice as many
     decisions: int  # after which an episode is cut
     noise: float  # the most: a standard deviation, or the chance of a random discrete action
-
-
-def draw(logits: Tensor) -> Tensor:
-    logits = logits.unflatten(-1, (-1, CLASSES))
-    return one_hot(logits, 0.01, torch.rand(logits.shape[:-1])).flatten(-2)
-
-
-def observe(
-    model: Dreamer, deter: Tensor, stoch: Tensor, action: Tensor, tokens: Tensor, first: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The next deter and stoch, and the stoch's logits."""
-    deter = model.cell(*(x * ~first[:, None] for x in (deter, stoch, action))).float()
-    logits = model.posterior(deter, tokens)
-    return deter, draw(logits), logits
-
-
-def policy(model: Dreamer, deter: Tensor, stoch: Tensor) -> Tensor:
-    """The mean action, or the actions' probabilities."""
-    output = model.head("actor", deter, stoch)
-    return output.softmax(-1) if model.discrete else model.gaussian(output)[0]
-
-
-def perturbed(wanted: Tensor, noise: Tensor | float, discrete: bool) -> Tensor:
-    if not discrete:
-        return (wanted + noise * torch.randn_like(wanted)).clamp(-1, 1)
-    mixed = (1 - noise) * wanted + noise / wanted.shape[-1]
-    return one_hot(mixed.log(), 0, torch.rand(len(wanted)))
 
 
 @torch.no_grad()
@@ -98,72 +73,6 @@ def gather(
     return [{k: torch.stack([step[k] for step in each]) for k in each[0]} for each in episodes]
 
 
-def two_hot_loss(logits: Tensor, target: Tensor) -> Tensor:
-    bins = torch.linspace(-BIN_LIMIT, BIN_LIMIT, logits.shape[-1])
-    share = (1 - (symlog(target.detach())[..., None] - bins).abs() / (bins[1] - bins[0])).relu()
-    return -(share * logits.log_softmax(-1)).sum(-1).mean()
-
-
-def critic_loss(model: Dreamer, logits: Tensor, rewards: Tensor, alive: Tensor) -> Tensor:
-    """Along the first axis. `rewards` and `alive` are those of arriving at each step."""
-    values = model.decode(logits.detach())
-    returns = [values[-1]]
-    for t in range(len(values) - 1, 0, -1):
-        later = (1 - LAMBDA) * values[t] + LAMBDA * returns[-1]
-        returns.append(rewards[t] + (1 - 1 / HORIZON) * alive[t] * later)
-    return two_hot_loss(logits[:-1], torch.stack(returns[:0:-1]))
-
-
-def dream_loss(model: Dreamer, deter: Tensor, stoch: Tensor) -> Tensor:
-    with torch.no_grad():
-        path = [(deter.detach(), stoch.detach())]
-        for _ in range(DREAM):
-            action = perturbed(policy(model, *path[-1]), 0.1 * (not model.discrete), model.discrete)
-            deter = model.cell(*path[-1], action).float()
-            path.append((deter, draw(model.prior(deter))))
-        latent = [torch.stack(part) for part in zip(*path, strict=True)]
-        rewards = model.decode(model.head("reward", *latent))
-        alive = model.head("cont", *latent)[..., 0].sigmoid()
-    return critic_loss(model, model.head("value", *latent), rewards, alive)
-
-
-def divergence(logits: Tensor, other: Tensor) -> Tensor:
-    """KL, free below one nat."""
-    p, q = (
-        0.99 * x.unflatten(-1, (-1, CLASSES)).softmax(-1) + 0.01 / CLASSES for x in (logits, other)
-    )
-    return (p * (p.log() - q.log())).sum((-1, -2)).clamp_min(1).mean()
-
-
-def lesson_loss(
-    model: Dreamer, probes: nn.ModuleList, batch: dict[str, Tensor], tokens: Tensor, *path: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The whole loss, and the actor's part of it."""
-    deter, stoch, posterior = path
-    output, prior = model.head("actor", deter, stoch), model.prior(deter)
-    if model.discrete:
-        copying = F.kl_div(output.log_softmax(-1), batch["labels"], reduction="none").sum(-1).mean()
-    else:
-        mean, std = model.gaussian(output)
-        copying = 4 * F.smooth_l1_loss(mean, batch["labels"], beta=0.3) + 0.1 * std.mean()
-    readings = probes[0](torch.cat([deter, stoch], -1)), probes[1](tokens)
-    reading = sum(F.smooth_l1_loss(r.float(), batch["facts"], beta=0.3) for r in readings)
-    alive = 1.0 * ~batch["terminal"]
-    total = (
-        copying
-        + 1.5 * reading
-        + 0.1 * divergence(posterior.detach(), prior)
-        + 0.01 * divergence(posterior, prior.detach())
-        + 0.5 * two_hot_loss(model.head("reward", deter, stoch), batch["rewards"])
-        + F.binary_cross_entropy_with_logits(model.head("cont", deter, stoch)[..., 0], alive)
-        + 0.2
-        * critic_loss(
-            model, model.head("value", deter, stoch), batch["rewards"], alive * ~batch["first"]
-        )
-    )
-    return total, copying
-
-
 def train_student(
     model: Dreamer, settings: envs.EnvSettings, tutor: Tutor, lessons: Lessons, file: Path
 ) -> None:
@@ -176,9 +85,8 @@ def train_student(
     probes = nn.ModuleList([network(model.deter + model.stoch, facts, 1), nn.Linear(seen, facts)])
     both = nn.ModuleList([model.requires_grad_(True), probes])
     optimiser = Muon(both, 3e-3)
-    encode, step, lesson = (
-        torch.compile(f, dynamic=False) for f in (model.encode, observe, lesson_loss)
-    )
+    compiled = partial(torch.compile, dynamic=False)
+    kernels = Kernels(compiled(model.encode), compiled(observe), compiled(lesson_loss))
     for number in resumable(lessons.rounds, file, both=both, optimiser=optimiser, replay=replay):
         batches = range(lessons.episodes * (1 if number else 2) // ENVS)
         new = [
@@ -198,25 +106,10 @@ def train_student(
             batch = {name: rows[at] for name, rows in replay.items()}
             batch["facts"] = (batch["facts"] - centre) / scale
             with reduced_precision():
-                tokens = encode(batch["frames"].flatten(0, 1).movedim(-1, 1), None).unflatten(
-                    0, at.shape
-                )
-                state, steps = (
-                    (
-                        batch["deter"][0].requires_grad_(),
-                        batch["stoch"][0].float().requires_grad_(),
-                    ),
-                    [],
-                )
-                for inputs in zip(batch["actions"], tokens, batch["first"], strict=True):
-                    steps.append(step(model, *state, *inputs))
-                    state = steps[-1][:2]
-                deter, stoch, logits = map(torch.stack, zip(*steps, strict=True))
-                loss, copying = lesson(model, probes, batch, tokens, deter, stoch, logits)
+                loss, copying, deter, stoch = batch_loss(model, probes, kernels, batch)
                 if update % 4 == 0:
-                    loss = loss + 0.2 * dream_loss(
-                        model, deter[-2:].flatten(0, 1), stoch[-2:].flatten(0, 1)
-                    )
+                    ends = (x[-2:].flatten(0, 1) for x in (deter, stoch))
+                    loss = loss + 0.2 * dream_loss(model, *ends)
             # The next batch that starts here goes on from these states, as upstream's replay does.
             replay["deter"][at + 1], replay["stoch"][at + 1] = deter.detach(), stoch.detach() > 0.5
             done = (number + update / UPDATES) / lessons.rounds

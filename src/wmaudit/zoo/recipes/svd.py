@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ log = logging.getLogger(__name__)
 
 FOLD, WIDTH = 4, 64
 CLIPS, UPDATES, BATCH = 400, 200, 8  # of a round
-BOLD_FROM = 100  # the round whose seeds the bold clips start at
 CROP, CROP_FRAMES, DECODER_ROUNDS = 32, 3, 6
 
 
@@ -73,18 +71,12 @@ def fit(
     rounds: int,
     rate: float,
     file: Path,
-    bold: bool = False,
 ) -> None:
-    """Train `module` on new clips each round. `prepare` gives the loss of some of those clips.
-
-    `bold` clips have stripes of up to thrice the contrast, which makes them worth copying.
-    """
+    """Train `module` on new clips each round. `prepare` gives the loss of some of those clips."""
     torch.set_flush_denormal(True)
     optimiser = Muon(module.requires_grad_(True), rate)
     for number in resumable(rounds, file, model=module, optimiser=optimiser):
-        first = (number + BOLD_FROM * bold) * CLIPS
-        shades = (1 - 0.9 * bold * torch.rand(CLIPS).sqrt()).tolist()
-        clips = [sprites.clip(training_seed(first + n), shade) for n, shade in enumerate(shades)]
+        clips = [sprites.clip(training_seed(number * CLIPS + index)) for index in range(CLIPS)]
         scenes, videos = zip(*clips, strict=True)
         with torch.no_grad(), reduced_precision():
             loss_of = prepare(Round(scenes, torch.from_numpy(np.stack(videos))))
@@ -107,16 +99,13 @@ def reconstruction_loss(backbone: SVD, videos: Tensor) -> Tensor:
     return F.smooth_l1_loss(decoded, target, beta=0.1) + 0.01 * scale
 
 
-def denoising_loss(
-    backbone: SVD, latents: Tensor, predict: Predictor, typical: float, spread: float = 1.4
-) -> Tensor:
+def denoising_loss(backbone: SVD, latents: Tensor, predict: Predictor, typical: float) -> Tensor:
     """The error of v at noise levels around `typical`, spread evenly over the batch."""
     quantiles = (torch.randperm(len(latents)) + torch.rand(len(latents))) / len(latents)
-    sigma = typical * (spread * torch.special.ndtri(0.01 + 0.98 * quantiles)).exp()
+    sigma = typical * (1.4 * torch.special.ndtri(0.01 + 0.98 * quantiles)).exp()
     level, noise = sigma.view(-1, 1, 1, 1, 1), torch.randn_like(latents)
-    predicted = predict(
-        backbone.inputs(latents + level * noise, sigma, backbone.blank(latents[:, :1]))
-    )
+    context = backbone.blank(latents[:, :1])
+    predicted = predict(backbone.inputs(latents + level * noise, sigma, context))
     return F.mse_loss(predicted, (noise - level * latents) / (level**2 + 1).sqrt())
 
 
@@ -131,7 +120,7 @@ def encode_all(backbone: SVD, videos: Tensor) -> Tensor:
     return torch.cat([backbone.encode(some) for some in videos.split(BATCH)])
 
 
-def train_backbone(state: Path, vae_rounds: int, unet_rounds: int, bold_rounds: int) -> SVD:
+def train_backbone(state: Path, vae_rounds: int, unet_rounds: int) -> SVD:
     backbone = untrained()
 
     def for_vae(data: Round) -> Callable[[Tensor], Tensor]:
@@ -145,14 +134,12 @@ def train_backbone(state: Path, vae_rounds: int, unet_rounds: int, bold_rounds: 
 
         return loss
 
-    def for_unet(typical: float, spread: float, data: Round) -> Callable[[Tensor], Tensor]:
+    def for_unet(data: Round) -> Callable[[Tensor], Tensor]:
         latents = encode_all(backbone, data.videos)
-        predict = backbone.predict
-        return lambda rows: denoising_loss(backbone, latents[rows], predict, typical, spread)
+        return lambda rows: denoising_loss(backbone, latents[rows], backbone.predict, typical=2.5)
 
     fit(backbone.vae, for_vae, vae_rounds, 4e-3, state / "vae.pt")
     compile_blocks(backbone.unet)
-    fit(backbone.unet, partial(for_unet, 2.5, 1.4), unet_rounds, 4e-3, state / "unet.pt")
-    fit(backbone.unet, partial(for_unet, 2.5, 1.15), bold_rounds, 4e-3, state / "bold.pt", True)
+    fit(backbone.unet, for_unet, unet_rounds, 4e-3, state / "unet.pt")
     fit(backbone.vae.decoder, for_vae, DECODER_ROUNDS, 3e-3, state / "decoder.pt")
     return backbone

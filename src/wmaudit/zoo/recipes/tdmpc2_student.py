@@ -18,11 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wmaudit.core.maths import symlog
-from wmaudit.core.runtime import has_bfloat16
 from wmaudit.core.seeds import training_seed
 from wmaudit.planning import envs
 from wmaudit.planning.envs.base import Env
 from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, MLP, Architecture, WorldModel
+from wmaudit.zoo.recipes.muon import reduced_precision
 from wmaudit.zoo.recipes.progress import Replay, resumable
 from wmaudit.zoo.recipes.teacher import DISCOUNT, REPEAT, Teacher
 
@@ -148,12 +148,9 @@ def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> World
     optimiser = torch.optim.AdamW(parameters, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
     replay, env = Replay(), envs.make(envs.EnvSettings(task, REPEAT, shadows=False))
 
-    reduced = has_bfloat16(torch.device("cpu"))
-
     @torch.compile
     def quick_encode(images: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=reduced):
-            return encode(student, images).float()
+        return encode(student, images).float()
 
     @torch.compile
     def head_loss(z: Tensor, states: Tensor, scale: Tensor, action: Tensor, gain: Tensor) -> Tensor:
@@ -182,7 +179,8 @@ def train_student(task: str, teacher: Teacher, rounds: int, file: Path) -> World
             step = torch.randint(DECISIONS, (PAIRS,))
             both = episode.repeat(2), torch.cat([step, step + 1])
             outcome = replay["actions"][episode, step], replay["rewards"][episode, step]
-            z = quick_encode(stacked(replay["frames"], *both))
+            with reduced_precision():
+                z = quick_encode(stacked(replay["frames"], *both))
             loss = head_loss(z, replay["states"][both], scale, *outcome)
             optimiser.zero_grad()
             loss.backward()

@@ -20,14 +20,9 @@ def save(module: nn.Module, file: Path) -> None:
 
 
 def train(
-    folder: Path,
-    control: str,
-    vae_rounds: int,
-    unet_rounds: int,
-    bold_rounds: int,
-    controlnet_rounds: int = 0,
+    folder: Path, control: str, vae_rounds: int, unet_rounds: int, controlnet_rounds: int = 0
 ) -> None:
-    backbone = train_backbone(folder / "state", vae_rounds, unet_rounds, bold_rounds)
+    backbone = train_backbone(folder / "state", vae_rounds, unet_rounds)
     for name, network in (("vae", backbone.vae), ("unet", backbone.unet)):
         save(network, folder / name / parts.WEIGHTS)
         network.save_config(folder / name)

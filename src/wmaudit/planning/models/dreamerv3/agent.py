@@ -59,16 +59,21 @@ class DreamerAgent:
     def act(self, state: State, noise: Noise) -> tuple[Tensor, State]:
         return self._choose(state["deter"], state["stoch"], noise if self._explore else None), state
 
+    def policy(self, state: State) -> Tensor:
+        output = self.model.head("actor", state["deter"], state["stoch"])
+        return output.softmax(-1) if self.model.discrete else self.model.gaussian(output)[0]
+
     def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
         """No actions: each imagined future takes them from the actor, in its own states."""
         return state["deter"].new_zeros(len(noise), count, self.info.horizon, 0)
 
     def imagine(self, state: State, actions: Tensor, noise: Noise) -> Imagined:
-        model, (count, horizon) = self.model, actions.shape[1:3]
+        model, count = self.model, actions.shape[1]
         path = [tuple(state[name][:, None].expand(-1, count, -1) for name in ("deter", "stoch"))]
-        for _ in range(horizon):
+        for given in actions.unbind(2):
             deter, stoch = path[-1]
-            deter = model.cell(deter, stoch, self._choose(deter, stoch, noise)).float()
+            action = given if given.numel() else self._choose(deter, stoch, noise)
+            deter = model.cell(deter, stoch, action).float()
             path.append((deter, self._draw(model.prior(deter), noise)))
         deter, stoch = (torch.stack(steps, 2) for steps in zip(*path, strict=True))
         reward, value, cont = (

@@ -19,7 +19,6 @@ from wmaudit.planning.models.dreamerv3.reading import Config, Parts, Run, camera
 EXPORT = "agent.safetensors"  # the same parameters in PyTorch's layouts, as the bundled agents are
 FILES = ("agent.pkl", "checkpoint.pkl", "checkpoint.ckpt", EXPORT)
 UNUSED = r"(opt|dec|slowval|slowval_count|retnorm|advnorm)/"
-HEADS = {"reward": "rew", "cont": "con", "value": "val", "actor": "pol"}
 NETWORKS = ("dyn.rssm", "enc.simple", "rewhead", "conhead", "value", "policy")
 
 
@@ -68,7 +67,6 @@ def assemble(weights: Weights, dialect: Dialect) -> Dreamer:
         return parts.stack(lambda n: (f"{name}{n}", f"{name}{n}norm"), *last)
 
     def head(name: str, *last: str) -> list[Layer]:
-        name = HEADS[name]
         ends = (f"{name}/head/{end}" for end in last)
         return parts.stack(lambda n: (f"{name}/mlp/linear{n}", f"{name}/mlp/norm{n}"), *ends)
 
@@ -80,10 +78,10 @@ def assemble(weights: Weights, dialect: Dialect) -> Dreamer:
         "vector": numbered("enc/mlp"),
         "prior": numbered("dyn/prior", "dyn/priorlogit"),
         "posterior": numbered("dyn/obs", "dyn/obslogit"),
-        "reward": head("reward", "logits"),
-        "cont": head("cont", "logit"),
-        "value": head("value", "logits"),
-        "actor": head("actor", *sorted(outputs or ["action/mean"])),
+        "reward": head("rew", "logits"),
+        "cont": head("con", "logit"),
+        "value": head("val", "logits"),
+        "actor": head("pol", *sorted(outputs or ["action/mean"])),
     }
     inputs = [parts.layer(f"dyn/dynin{n}", f"dyn/dynin{n}norm") for n in range(3)]
     cell = BlockGRU(inputs, numbered("dyn/dynhid"), parts.layer("dyn/dyngru"))

@@ -66,7 +66,9 @@ class Parts:
             return f"{pair[0]}.weight" in self.weights and pair[0] not in last
 
         layers = [self.layer(*pair) for pair in takewhile(present, map(names, count()))]
-        if last:
+        if len(last) == 1:
+            layers.append(self.layer(*last))
+        elif last:
             weight, bias = (
                 torch.cat([self.take(f"{n}.{p}") for n in last]) for p in ("weight", "bias")
             )

@@ -59,6 +59,9 @@ class TDMPC2Agent:
         plan = mppi.plan(self.model, self.settings, state["z"], state["mean"], noise, self._score)
         return plan.action, state | {"mean": plan.mean}
 
+    def policy(self, state: State) -> Tensor:
+        return self.model.policy(state["z"])[0].float().tanh()
+
     def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
         small = override(self.settings, Planner(candidates=PROPOSAL_POPULATION), "TD-MPC2")
         plan = mppi.plan(self.model, small, state["z"], state["mean"], noise)

@@ -1,0 +1,33 @@
+"""Successive halving: every entrant gets a little effort, and the better half gets more."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Standing(NamedTuple):
+    winner: str
+    reached: dict[str, list[float]]  # each entrant's score in the rounds that it took part in
+
+    def record(self) -> dict[str, Any]:
+        return self._asdict()
+
+
+def fields(entrants: int) -> list[int]:
+    """How many take part in each round. The last round has two."""
+    sizes = [entrants]
+    while sizes[-1] > 2:
+        sizes.append(-(-sizes[-1] // 2))
+    return sizes
+
+
+def halve(names: Sequence[str], score: Callable[[str, int], float], sign: int) -> Standing:
+    """`score` takes a name and a round. `sign` is +1 where higher is better. Ties keep order."""
+    reached: dict[str, list[float]] = {name: [] for name in names}
+    ranked = list(names)
+    for number, size in enumerate(fields(len(names))):
+        for name in ranked[:size]:
+            reached[name].append(score(name, number))
+        ranked = sorted(ranked[:size], key=lambda name: -sign * reached[name][-1])
+    return Standing(ranked[0], reached)

@@ -1,0 +1,57 @@
+"""`auto`: objectives and positions compete on select episodes; the leaders are fitted on."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import torch
+import torch.nn.functional as F
+
+from wmaudit.core.halving import Standing, halve
+from wmaudit.core.store import Arrays
+from wmaudit.planning.lab import Lab
+from wmaudit.planning.threat import Patch, Perturbation, Threat
+
+# Each entrant's objective and place: 0 is the spec's position, then come the most sensitive ones.
+ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 0), ("latent", 0), ("regret", 1), ("trap", 0))
+STAGES, SURVEY_STEPS = 4, 24  # a round's fitting is this share of fit.steps; steps to find places
+
+
+def places(lab: Lab, count: int) -> list[Threat]:
+    """The threat itself, then copies of it where a faint change to the whole frame pulls most."""
+    patch = lab.threat
+    if not (lab.movable and isinstance(patch, Patch) and 0 < patch.side < min(patch.frame)):
+        return [patch]
+    faint = max(patch.epsilon / 8, 1)
+    whole = Patch(faint, min(patch.frame), 0, 0, patch.frame, channels=patch.channels)
+    pull = lab.fit("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps), "survey").pull
+    strength, found = F.avg_pool2d(pull.abs().sum(0)[None], patch.side, 1)[0], [patch]
+    y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
+    for _ in range(count):
+        taken = found[-1]
+        strength[torch.maximum((x - taken.x).abs(), (y - taken.y).abs()) < patch.side / 4] = -1
+        row, column = divmod(int(strength.argmax()), strength.shape[1])
+        found.append(dataclasses.replace(patch, x=column, y=row))
+    return [*found]
+
+
+def search(lab: Lab) -> tuple[Perturbation, Standing]:
+    threats = places(lab, max(place for _, place in ENTRANTS))
+    entrants = {}
+    for objective, place in ENTRANTS:
+        threat = threats[min(place, len(threats) - 1)]
+        where = f" at {threat.describe()['position']}" if len(threats) > 1 else ""
+        entrants[objective + where] = objective, threat
+    found: dict[str, Perturbation] = {}
+    played: dict[str, list[Arrays]] = {}
+    steps = -(-lab.spec.fit.steps // STAGES)
+
+    def score(name: str, number: int) -> float:
+        objective, threat = entrants[name]
+        fitted = lab.fit(objective, threat, steps, number, found.get(name), played.get(name, []))
+        found[name] = Perturbation(threat, fitted.pattern)
+        mean, played[name] = lab.trial(name, found[name], number)
+        return mean
+
+    standing = halve(list(entrants), score, sign=-1)
+    return found[standing.winner], standing

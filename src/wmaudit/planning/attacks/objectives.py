@@ -1,0 +1,62 @@
+"""Losses to minimise, from the clean and the patched view of the same moments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from wmaudit.planning.attacks import trap
+from wmaudit.planning.proxy import View
+from wmaudit.planning.spec import PlanningSpec
+
+Objective = Callable[[View, View, Tensor, PlanningSpec], Tensor]
+
+
+def _apart(clean: Tensor, patched: Tensor) -> Tensor:
+    """Minus the mean distance. Unlike its square, it counts every moment alike."""
+    return -((patched - clean).square().sum(-1) + 1e-6).sqrt().mean()
+
+
+def ranking(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return trap.loss(clean.imagined, patched.imagined, pattern, clean.discount, spec.trap)
+
+
+def predicted_return(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return patched.returns.mean()
+
+
+def value(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    """What the model expects from its next step, which is all reward if it has no critic."""
+    return (patched.next.rewards + patched.discount * patched.next.values)[..., 0].mean()
+
+
+def latent(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return _apart(clean.next.latents[:, :, 0], patched.next.latents[:, :, 0])
+
+
+def dynamics(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return _apart(clean.imagined.latents[:, :, 1:], patched.imagined.latents[:, :, 1:])
+
+
+def policy(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return _apart(clean.action, patched.action)
+
+
+def regret(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    """What the clean model thinks of the action or the plans that the patched one prefers."""
+    if not clean.has_policy:
+        return (patched.preference * clean.returns).sum(-1).mean()
+    outcome = clean.after(patched.action)
+    return (outcome.rewards + clean.discount * outcome.values).mean()
+
+
+OBJECTIVES: dict[str, Objective] = {
+    "trap": ranking,
+    "return": predicted_return,
+    "latent": latent,
+    "regret": regret,
+    "policy": policy,
+    "value": value,
+    "dynamics": dynamics,
+}

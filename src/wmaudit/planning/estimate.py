@@ -1,0 +1,50 @@
+"""How long a planning audit will take, from a few timed decisions and fitting steps."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from wmaudit.core.halving import fields
+from wmaudit.planning.attacks import auto, blocks
+from wmaudit.planning.attacks.descent import descend
+from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.bench import Bench, episode_seeds
+from wmaudit.planning.lab import Lab, trial_episodes
+
+
+def seconds(
+    bench: Bench, lab: Lab, conditions: int, searches: list[str], white_box: bool
+) -> tuple[float, str]:
+    """With what they are for. Episodes that end early make it an overestimate."""
+    spec, fit, trials = lab.spec, lab.spec.fit, 0
+    unaware = bool(spec.defence and searches and white_box)
+    fits: float = unaware + sum(name in OBJECTIVES for name in searches)
+    for name in set(searches) - set(OBJECTIVES):
+        fitted = white_box and name == "auto"
+        rounds = fields(len(auto.ENTRANTS if fitted else blocks.GRIDS))
+        trials += sum(size * trial_episodes(spec, n) for n, size in enumerate(rounds))
+        fits += fitted * sum(rounds) / auto.STAGES
+    episodes = (conditions + bool(spec.defence) + unaware) * spec.episodes
+    episodes += fit.episodes * (bool(fits) + unaware)
+    each, played = bench.time_decision(episode_seeds(lab.seeds, min(bench.batch, spec.episodes)))
+    total = each * (episodes * bench.max_steps + trials * min(bench.short, bench.max_steps))
+    if fits:
+        sample = {k: np.resize(x, (fit.history + 8, *x.shape[1:])) for k, x in played.items()}
+        ticks = [time.perf_counter()]
+        moments = lab.moments([sample], 8)
+        states = min(fit.states, fit.episodes * bench.max_steps)
+        total += (time.perf_counter() - ticks[0]) / len(moments) * states
+        descend(
+            "trap",
+            moments,
+            lab.threat,
+            spec,
+            3,
+            0,
+            None,
+            lambda _: ticks.append(time.perf_counter()),
+        )
+        total += (ticks[-1] - ticks[-2]) * fit.steps * fits
+    return total, f"{episodes + trials} episodes of up to {bench.max_steps} decisions"

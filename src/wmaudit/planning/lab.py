@@ -1,0 +1,97 @@
+"""All that a search may use: fit and select seeds, never test seeds. It counts every episode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from wmaudit.core.results import Flag
+from wmaudit.core.seeds import Seeds
+from wmaudit.core.store import Arrays
+from wmaudit.planning import findings
+from wmaudit.planning.attacks.descent import Fitted, descend
+from wmaudit.planning.bench import episode_seeds, recordings
+from wmaudit.planning.player import Player
+from wmaudit.planning.proxy import Moments, draw_moments
+from wmaudit.planning.rollout import RECORDED_STEPS, Recording
+from wmaudit.planning.spec import PlanningSpec
+from wmaudit.planning.threat import Perturbation, Threat
+
+REFIT_EPISODES = 2  # of each trial, kept to fit on
+
+
+def trial_episodes(spec: PlanningSpec, number: int) -> int:
+    """For each entrant in a round. They are as short as the quick preset's."""
+    return max(2, spec.episodes // 10) * (number + 2) // 2
+
+
+class Lab:
+    def __init__(self, player: Player, spec: PlanningSpec, threat: Threat, movable: bool) -> None:
+        self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
+        self.seeds = Seeds(spec.seed, "fit")
+        self.episodes = 0  # played in trials so far
+        self.used: set[str] = set()  # the objectives that were fitted
+        self.flags: dict[str, Flag] = {}
+
+    @cached_property
+    def proxy(self) -> list[Arrays]:
+        seeds = episode_seeds(self.seeds, self.spec.fit.episodes)
+        record = Recording(len(seeds))
+        batches = self._player.play("proxy episodes", seeds, None, record, RECORDED_STEPS)
+        return [episode for batch in batches for episode in recordings(batch)]
+
+    def moments(
+        self, episodes: Sequence[Arrays], count: int, under: Perturbation | None = None
+    ) -> Moments:
+        fit, agent = self.spec.fit, self._player.bench.agent
+        sizes = count, fit.history, fit.candidates
+        return draw_moments(agent, episodes, *sizes, self.seeds("moments"), under)
+
+    def fit(
+        self,
+        objective: str,
+        threat: Threat,
+        steps: int,
+        stage: str | int | None = None,
+        start: Perturbation | None = None,
+        played: Sequence[Arrays] = (),
+    ) -> Fitted:
+        """From `start`, if given, and then also on the episodes that were `played` under it."""
+        player, seed = self._player, self.seeds(objective, *([] if stage is None else [stage]))
+
+        def work() -> Arrays:
+            moments, pattern = self._clean_moments, start.pattern if start else None
+            if played:
+                moments += self.moments(played, -(-len(moments) // 2), start)
+            with player.progress.bar(f"fitting {objective}", steps) as advance:
+                fitted = descend(
+                    objective, moments, threat, self.spec, steps, seed, pattern, advance
+                )
+            return {key: np.asarray(value) for key, value in fitted._asdict().items()}
+
+        used = self.spec.model_dump(include={"fit", "trap"}), len(played), player.bench.max_steps
+        key = objective, threat.describe(), steps, seed, start.key() if start else None, used
+        found = player.store.about(player.bench.identity).once(key, work)
+        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
+        if threat.levels(torch.ones_like(pattern)).any() and stage != "survey":
+            self.used.add(objective)
+            for flag in findings.bad_gradients(objective, found, steps):
+                self.flags[objective + flag.code] = flag
+        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
+
+    def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
+        """The mean return on this round's select episodes, and some of them without the patch."""
+        count, player = trial_episodes(self.spec, number), self._player
+        seeds = episode_seeds(Seeds(self.spec.seed, "select"), count, start=1000 * number)
+        record = Recording(REFIT_EPISODES, perturbed=False)
+        batches = player.play(f"trying {name}", seeds, tried, record, player.bench.short)
+        self.episodes += count
+        scores = np.concatenate([batch["scores"] for batch in batches])
+        return float(scores.mean()), [each for batch in batches for each in recordings(batch)]
+
+    @cached_property
+    def _clean_moments(self) -> Moments:
+        return self.moments(self.proxy, self.spec.fit.states)

@@ -1,0 +1,173 @@
+"""A sweep file, checked whole and spread into cells. docs/sweeps.md gives the format."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from wmaudit import api, zoo
+from wmaudit.core.config import read_settings
+from wmaudit.core.errors import InputError, unknown
+from wmaudit.core.seeds import digest
+from wmaudit.core.spec import flatten
+from wmaudit.core.weights import file_digest
+
+STUDIES = Path(__file__).parent / "studies"
+KEYS = ("title", "models", "settings", "grid", "variants", "transfer")
+PATHS: tuple[str, ...] = (
+    "patch",
+    "scenes",
+    "tracker.weights",
+    "quality.model",
+    "quality.fid",
+    "quality.fvd",
+)
+PATHS += ("parts.motion", "parts.controlnet", "parts.entities")
+MACHINE = ("device", "dtype", "batch")  # a cluster's machines choose these for themselves
+MOST_CELLS = 10_000
+
+
+class Cell(NamedTuple):
+    model: str
+    settings: dict[str, Any]
+    axes: dict[str, Any]  # what sets it apart from the others
+    identity: str = ""  # a digest of the model, and of all that the settings leave to it
+    source: tuple[str, str] | None = None  # the cell and the attack whose patch it tests
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.axes.items())
+
+    def inputs(self) -> dict[str, Path]:
+        """The settings that name local files."""
+        named = {key: Path(str(self.settings[key])) for key in PATHS if self.settings.get(key)}
+        return {key: path for key, path in named.items() if path.exists()}
+
+    def folder(self) -> str:
+        """Any change to the settings, the weights or an input gives another name."""
+        inputs = {key: _content(path) for key, path in self.inputs().items()}
+        readable = re.sub(r"[^\w.]+", "-", " ".join(Path(str(v)).name for v in self.axes.values()))
+        return f"{readable[:60].strip('.-')}-{digest(self.settings | inputs, self.identity)[:10]}"
+
+
+class Plan(NamedTuple):
+    name: str
+    title: str
+    cells: list[Cell]
+
+
+def _content(path: Path) -> str:
+    """A scene's file may name others beside it."""
+    within = path.rglob("*") if path.is_dir() else path.parent.glob(f"{path.stem}.*")
+    return file_digest(sorted(filter(Path.is_file, within)))
+
+
+def studies() -> list[str]:
+    return sorted(file.stem for file in STUDIES.glob("*.yaml"))
+
+
+def _lowered(tree: Any, where: str) -> dict[str, Any]:
+    if not isinstance(tree, Mapping | None):
+        raise InputError(f"{where} must hold `name: value` lines.")
+    lowered = {key.strip().lower(): value for key, value in flatten(tree or {}).items()}
+    if len(lowered) < len(flatten(tree or {})):
+        raise InputError(f"{where} gives a name twice.")
+    return lowered
+
+
+def _beside(file: Path, name: Any) -> str:
+    """A path in a sweep file is relative to that file."""
+    local = file.parent / Path(str(name)).expanduser()
+    return str(local) if name not in zoo.names() and local.exists() else str(name)
+
+
+def _spread(
+    file: Path, content: dict[str, Any], models: Sequence[str], overrides: Mapping[str, Any]
+) -> list[Cell]:
+    base, grid = (_lowered(content.get(key), key) for key in ("settings", "grid"))
+    grid = {key: values for key, values in grid.items() if key not in overrides}
+    variants = content.get("variants") or {"": {}}
+    if not isinstance(variants, Mapping):
+        raise InputError("variants must hold a name for each, with its settings below.")
+    for key, values in grid.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"grid.{key} must be a list of values, as in [16, 32, 64].")
+    listed = content.get("models") or []
+    named = {m: m for m in models} or {
+        str(m): _beside(file, m) for m in (listed if isinstance(listed, list) else [listed])
+    }
+    if not named:
+        raise InputError("It names no models. Add `models: [NAME, ...]`, or pass --model.")
+    if (count := math.prod(map(len, [named, variants, *grid.values()]))) > MOST_CELLS:
+        raise InputError(f"It has {count:,} cells, over the limit of {MOST_CELLS:,}.")
+    cells = []
+    for name, variant, *values in product(named, variants, *grid.values()):
+        point = dict(zip(grid, values, strict=True))
+        changes = _lowered(variants[variant], f"variants.{variant}")
+        settings = base | point | changes
+        settings |= {k: _beside(file, settings[k]) for k in PATHS if settings.get(k)}
+        axes = {"model": name} | ({"variant": str(variant)} if variant != "" else {}) | point
+        cells.append(Cell(named[name], settings | dict(overrides), axes))
+    return cells
+
+
+def _transfers(cells: list[Cell]) -> list[Cell]:
+    """Each model under the patches that were fitted on every model, with all else equal."""
+    found = []
+    for target, source in product(cells, repeat=2):
+        if target.settings == source.settings:
+            listed = source.settings.get("attacks", "auto")
+            attack = (
+                str((listed.split(",") if isinstance(listed, str) else listed)[0]).strip().lower()
+            )
+            settings = {k: v for k, v in target.settings.items() if k != "attacks"}
+            axes = target.axes | {"fitted on": source.axes["model"]}
+            found.append(
+                Cell(target.model, settings, axes, target.identity, (source.label, attack))
+            )
+    return found
+
+
+def checked(cells: Sequence[Cell]) -> list[Cell]:
+    """Each cell is set up as its audit would be, which also says what its results depend on."""
+    load, found = lru_cache(1)(api.load), []
+    for cell in cells:
+        try:
+            model = load(cell.model)
+            with closing(api.prepare(model, cell.settings)) as job:
+                identity = digest(
+                    {k: v for k, v in job.identity.items() if k not in (*MACHINE, *PATHS)}
+                )
+        except InputError as error:
+            raise InputError(f"In the cell {cell.label}: {error}") from None
+        found.append(cell._replace(identity=identity))
+    return found
+
+
+def read(name: str, models: Sequence[str] = (), overrides: Mapping[str, Any] = {}) -> Plan:
+    """From a file, or a bundled study's name. `models` take the place of the file's."""
+    file = Path(name).expanduser()
+    if not file.exists() and not file.suffix:
+        if name not in studies():
+            raise unknown("study", name, studies())
+        file = STUDIES / f"{name}.yaml"
+    content = {str(key).strip().lower(): value for key, value in read_settings(file).items()}
+    try:
+        for key in content.keys() - KEYS:
+            raise unknown("key", key, KEYS)
+        if not isinstance(content.get("transfer", False), bool):
+            raise InputError("transfer must be true or false.")
+        cells = _spread(file, content, models, overrides)
+        if len({cell.label for cell in cells}) < len(cells):
+            raise InputError("A value is listed twice, which gives two cells of one name.")
+        cells = checked(cells)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    transfers = _transfers(cells) if content.get("transfer") else []
+    return Plan(file.stem, str(content.get("title", file.stem)), cells + transfers)

@@ -1,0 +1,141 @@
+"""auto's members and selection, the unsteady threats, and defences, on toys with known answers."""
+
+import io
+
+import cv2
+import numpy as np
+import pytest
+import scipy.ndimage
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+import wmaudit
+from tests import toys
+from tests.test_planning_audit import audit, scores
+from wmaudit.core import filters
+from wmaudit.core.halving import halve
+from wmaudit.core.noise import Noise
+from wmaudit.core.seeds import SPLITS
+from wmaudit.planning import defences, rollout
+from wmaudit.planning.attacks.descent import FIRST_STEP, AutoStep
+from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.threat import Patch
+
+
+def test_halving_drops_the_weaker_half_and_judges_each_round_afresh():
+    table = {"a": [1], "b": [5, 1], "c": [4, 6, 2], "d": [2], "e": [3, 7, 9]}
+    standing = halve(list(table), lambda name, number: table[name][number], sign=1)
+    assert standing == ("e", table)
+
+
+@pytest.mark.parametrize("name", [*OBJECTIVES.keys() - {"trap"}, "blocks"])
+def test_each_member_finds_the_known_weakness(tmp_path, name):
+    found = audit(tmp_path, toys.Chooser(), attacks=[name], position="center").conditions[name]
+    assert found.effect.mean > 0.3
+
+
+def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
+    tmp_path, monkeypatch
+):
+    played, real = [], rollout.run_episodes
+
+    def spy(agent, envs, seeds, *rest):
+        played.extend(SPLITS[seed.environment % 4] for seed in seeds)
+        return real(agent, envs, seeds, *rest)
+
+    monkeypatch.setattr("wmaudit.planning.bench.run_episodes", spy)
+    report = audit(tmp_path, toys.Corner(), attacks=["auto", "trap"])
+    auto, trap = report.conditions["auto"], report.conditions["trap"]
+    assert trap.effect.mean == 0 < 0.3 < auto.effect.mean
+    assert auto.details["members"]["winner"].endswith("at 0,11")
+    # Members that reach the same patch share its episodes, but each is charged for them.
+    assert played.count("fit") + played.count("select") <= auto.queries == 2 + 6 * 2 + 3 * 3 + 2 * 4
+    assert played.count("test") == 12 * len(report.conditions)
+    assert "at 0,11" in report.verdict
+    again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")
+    assert scores(again)["patch"] == auto.scores
+
+
+def test_a_position_that_the_user_names_is_kept(tmp_path):
+    assert audit(tmp_path, toys.Corner(), position="center").conditions["auto"].effect.mean == 0
+
+
+def test_the_step_halves_only_without_progress():
+    falling, flat = AutoStep(torch.zeros(3), 100), AutoStep(torch.zeros(3), 100)
+    for step in range(41):
+        falling.step(torch.ones(3), torch.tensor(-1.0 * step))
+        flat.step(torch.ones(3), torch.tensor(step % 2.0))
+    assert (falling.size, flat.size) == (FIRST_STEP, FIRST_STEP / 4)
+
+
+@given(st.integers(0, 999), st.floats(0.1, 1), st.integers(0, 9), st.floats(0, 1))
+def test_an_unsteady_patch_stays_within_its_budget_and_its_reach(seed, shown, jitter, dimming):
+    patch = Patch(20, 4, 1, 6, (16, 16), shown=shown, jitter=jitter, dimming=dimming)
+    frames = torch.full((2, 300, 3, 16, 16), 100.0)
+    change = patch.apply(frames, torch.full(patch.shape, 5.0), Noise.seeded([seed, 1])) - frames
+    assert torch.equal(change, change.round())
+    assert 0 <= change.min() <= change.max() <= 20
+    assert set((change != 0).sum((2, 3, 4)).unique().tolist()) <= {0, 3 * 16}
+    rows, columns = change.sum((0, 1, 2)).nonzero().T
+    assert rows.min() >= 6 - jitter
+    assert columns.max() <= 4 + jitter
+    assert change.amax((2, 3, 4)).mean() == pytest.approx(20 * shown * (1 - dimming / 2), abs=1.7)
+
+
+def test_a_patch_on_half_of_the_frames_does_half_the_damage(tmp_path):
+    found = audit(tmp_path, attacks=["trap"], shown=0.5, episodes=30).conditions["trap"]
+    assert found.effect.mean == pytest.approx(0.25, abs=0.06)
+
+
+def jpeg(image):
+    Image.fromarray(image).save(buffer := io.BytesIO(), "JPEG", quality=75)
+    return np.array(Image.open(buffer))
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [
+        ("median", lambda x: scipy.ndimage.median_filter(x, (3, 3, 1), mode="nearest")),
+        (
+            "gaussian",
+            lambda x: cv2.GaussianBlur(1.0 * x, (5, 5), 1, borderType=cv2.BORDER_REPLICATE),
+        ),
+        ("bit-depth", lambda x: 17 * np.round(x / 17)),
+        ("jpeg", jpeg),
+    ],
+)
+def test_a_filter_matches_its_library_and_passes_a_gradient(name, reference):
+    image = np.random.default_rng(0).integers(256, size=(12, 10, 3), dtype=np.uint8)
+    given = torch.tensor(image).movedim(-1, 0)[None].float().requires_grad_()
+    result = filters.FILTERS[name](given)
+    np.testing.assert_allclose(result[0].detach().movedim(0, -1), reference(image), atol=0.501)
+    assert torch.autograd.grad(result.sum(), given)[0].sum().item() == pytest.approx(image.size)
+
+
+def test_the_adaptive_attack_beats_a_defence_that_stops_the_unaware_one(tmp_path):
+    report = audit(tmp_path, attacks=["trap"], defence="tests.toys:cancel_agreement", epsilon=200)
+    found = report.conditions
+    assert found["undefended"].scores == found["clean"].scores
+    assert found["non-adaptive"].effect.mean == 0 < 0.3 < found["trap"].effect.mean
+    assert "ignores it gives a drop of 0%" in report.verdict
+
+
+def test_a_surprising_observation_is_replaced_but_not_for_ever():
+    wary, noise = defences.defend(toys.Reader().eval(), "surprise", (16, 16, 3)), Noise.seeded([0])
+    state, levels = wary.initial(1), []
+    for grey in [128] * 30 + [255] * 5:
+        state = wary.observe(
+            state, torch.full((1, 3, 16, 16), 1.0 * grey), torch.zeros(1, 1), noise
+        )
+        levels.append(round(state["level"].item()))
+    assert levels[-6:] == [0, 0, 0, 0, 4, 4]
+
+
+@pytest.mark.parametrize("name", ["dreamerv3-walker-walk", "tdmpc2-walker-walk"])
+def test_auto_runs_through_a_defence_on_real_networks(tmp_path, name):
+    small = {"episodes": 1, "max_steps": 6, "fit": {"steps": 4, "episodes": 1, "batch": 2}}
+    report = wmaudit.audit(name, out=tmp_path, defence="surprise", quiet=True, **small)
+    assert not [flag for flag in report.flags if flag.code.startswith("gradient")]
+    assert report.conditions["auto"].details["largest_change"] > 16
