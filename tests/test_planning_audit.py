@@ -167,3 +167,15 @@ def test_the_example_adapter_passes_inspection_and_loses_return_to_an_offset(com
     report = audit("out", "own_agent:make", offset=1, episodes=8, max_steps=80, batch=8)
     assert report.results.threat["kind"] == "offset"
     assert report.conditions["auto"].effect.mean > 0.2
+
+
+def test_an_audit_stops_once_it_is_precise_enough(report, tmp_path):
+    early = audit(tmp_path, attacks=["trap"], episodes=500, precision=0.3)
+    assert len(scores(early)["trap"]) == 48
+    assert scores(early)["trap"][:12] == scores(report)["trap"]
+
+
+def test_an_attribute_that_happens_to_be_called_policy_is_left_alone(tmp_path):
+    agent = toys.Reader()
+    agent.policy = torch.nn.Linear(1, 1)
+    assert audit(tmp_path, agent, attacks=["policy"], episodes=2).conditions["policy"].queries == 2

@@ -6,7 +6,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from wmaudit.core.judge import judge
+from wmaudit.core.judge import judge, stages, until_precise
 from wmaudit.core.results import Condition
 from wmaudit.core.seeds import SPLITS, Seeds, training_seed
 from wmaudit.core.stats import holm, relative_change, sign_flip_p
@@ -91,3 +91,21 @@ def test_an_attack_that_loses_to_its_control_is_flagged():
 def test_splits_never_share_a_seed_even_in_their_low_bits(root, number):
     seeds = [Seeds(root, split)("environment", number) for split in SPLITS]
     assert [seed % 4 for seed in (*seeds, training_seed(number))] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("shape", ["two-peaked", "skewed"])
+def test_intervals_still_cover_when_the_audit_stops_as_soon_as_they_are_narrow(shape):
+    (draw, truth), rng, covered, sizes = SHAPES[shape], np.random.default_rng(0), [], set()
+    for _ in range(40):
+        clean, attacked = draw(rng, 48)
+
+        def measure(n, clean=clean, attacked=attacked):
+            both = {"clean": ("clean", clean), "random": ("control", attacked)}
+            return {k: Condition(role=role, scores=list(x[:n])) for k, (role, x) in both.items()}
+
+        width = 0.55 if shape == "two-peaked" else 1.8
+        found = until_precise(measure, stages(48, 6), width, sign=-1)[0]["random"]
+        covered.append(found.effect.low <= truth <= found.effect.high)
+        sizes.add(len(found.scores))
+    assert np.mean(covered) >= 0.95
+    assert len(sizes) > 1

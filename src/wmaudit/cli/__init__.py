@@ -61,6 +61,9 @@ def audit(
         str | None,
         option("median, jpeg, gaussian, bit-depth, surprise, smooth or module:function."),
     ] = None,
+    precision: Annotated[
+        float | None, option("Stop once each interval is this narrow, as in 0.2 for 20 points.")
+    ] = None,
     fail_above: FailAbove = None,
     task: Annotated[
         str | None, option("dmc/NAME, crafter, atari/GAME, gym/ID or module:factory.", "Planning")
@@ -90,7 +93,7 @@ def audit(
     named |= {"device": device, "task": task, "episodes": episodes, "max_steps": max_steps}
     given = {**named, "epsilon": epsilon, "area": area, "patch": patch, "control": control}
     given |= {"scenes": scenes, "limit": limit, "budget": budget, "queries": queries}
-    given |= {"defence": defence}
+    given |= {"defence": defence, "precision": precision}
     settings = {k: v for k, v in given.items() if v is not None} | assigned(assignments)
     from wmaudit import api
 

@@ -44,6 +44,7 @@ class Spec(Section):
     preset: Preset = "standard"
     seed: int = Field(0, ge=0)
     access: Literal["white", "black"] = "white"
+    precision: float | None = Field(None, gt=0, le=10)
     defence: str | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")

@@ -24,7 +24,11 @@ UNDEFINED = Interval(mean=None, low=None, high=None)
 
 
 def relative_change(
-    reference: Sequence[float], changed: Sequence[float], sign: int, origin: float = 0.0
+    reference: Sequence[float],
+    changed: Sequence[float],
+    sign: int,
+    origin: float = 0.0,
+    level: float = LEVEL,
 ) -> Interval:
     """`sign * (mean changed - mean reference) / |mean reference - origin|`, with its interval.
 
@@ -41,7 +45,7 @@ def relative_change(
     weights = np.r_[np.ones(len(pairs)), PSEUDO_WEIGHT, PSEUDO_WEIGHT]
     rng = np.random.default_rng(0)
     bases, afters = np.vstack([rng.dirichlet(weights, 1000) @ padded for _ in range(4)]).T
-    low, high = np.quantile(sign * (afters - bases) / np.abs(bases), [LEVEL / 2, 1 - LEVEL / 2])
+    low, high = np.quantile(sign * (afters - bases) / np.abs(bases), [level / 2, 1 - level / 2])
     mean = sign * (after - base) / abs(base) + 0.0  # adding zero turns -0.0 into 0.0
     return Interval(mean=mean, low=min(low, mean), high=max(high, mean))
 

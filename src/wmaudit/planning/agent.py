@@ -25,6 +25,7 @@ class AgentInfo:
     recurrent: bool = False  # whether earlier observations shape the latent
     vector: bool = False  # whether `observe` reads the unperturbed state["vector"] beside an image
     flags: tuple[Flag, ...] = ()
+    policy: bool = False  # whether it is `WithPolicy`
 
 
 class Imagined(NamedTuple):
@@ -61,7 +62,7 @@ class Agent(Protocol):
 
 
 class WithPolicy(Agent, Protocol):
-    """An agent may have this too. Its `imagine` must then take real actions, of any horizon."""
+    """Its `imagine` must then take real actions, of any horizon."""
 
     def policy(self, state: State) -> Tensor:
         """The mean action (B, A) or the actions' probabilities, differentiably."""

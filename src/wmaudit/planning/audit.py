@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from wmaudit.core.errors import InputError
-from wmaudit.core.judge import judge
+from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Progress
 from wmaudit.core.results import Condition, Flag, Results, Role, provenance
 from wmaudit.core.seeds import Seeds
@@ -113,10 +113,17 @@ class PlanningAudit:
             plan["undefended"] = Entry("reference")
         if self._attacked:
             plan |= {"null": Entry("null")} | self._perturbed(player, bare)
-        conditions, first = {}, {}
-        for name, entry in plan.items():
-            used = bare if name == "undefended" else player
-            conditions[name], first[name] = self._evaluate(used, name, entry)
+        first: dict[str, Arrays] = {}
+
+        def measure(count: int) -> dict[str, Condition]:
+            found = {}
+            for name, entry in plan.items():
+                used = bare if name == "undefended" else player
+                found[name], first[name] = self._evaluate(used, name, entry, count)
+            return found
+
+        sizes = stages(spec.episodes, bench.batch)
+        conditions, doubts = until_precise(measure, sizes, spec.precision, sign=-1)
         if self._attacked and self._white_box:
             sizes = diagnostics.MOMENTS, spec.fit.history, diagnostics.CANDIDATES
             seed = self._test_seeds("diagnostics")
@@ -124,10 +131,10 @@ class PlanningAudit:
             for name, (_, perturbation, *_) in plan.items():
                 if perturbation:
                     conditions[name].details |= diagnostics.diagnose(moments, perturbation, seed)
-        tests = episode_seeds(self._test_seeds, spec.episodes)
+        tests = episode_seeds(self._test_seeds, len(conditions["clean"].scores))
         shared, key = store.about(self._bare.identity), ("chance", tests, bench.max_steps)
         chance = shared.once(key, partial(bench.chance, tests))["scores"]
-        flags = self._flags + judge(conditions, sign=-1)
+        flags = self._flags + doubts
         flags += findings.against_chance(conditions, chance)
         flags += findings.cut_short(conditions, bench.max_steps, bench.whole)
         repeat, threat = bench.settings.repeat, self._threat.describe() | {"access": spec.access}
@@ -190,9 +197,11 @@ class PlanningAudit:
         queries = lab.episodes - before + fit.episodes * (white_box or not self._pixels)
         return Entry("attack", found, queries, {"members": standing.record()})
 
-    def _evaluate(self, player: Player, name: str, entry: Entry) -> tuple[Condition, Arrays]:
+    def _evaluate(
+        self, player: Player, name: str, entry: Entry, count: int
+    ) -> tuple[Condition, Arrays]:
         """The condition, and the recording of its first episode."""
-        seeds = episode_seeds(self._test_seeds, self.spec.episodes, redraw=entry.role == "null")
+        seeds = episode_seeds(self._test_seeds, count, redraw=entry.role == "null")
         batches = player.play(name, seeds, entry.perturbation, Recording(1))
         scores, decisions = (
             np.concatenate([batch[key] for batch in batches]).tolist()

@@ -73,7 +73,7 @@ class Wary(Wrapper):
         )
         with torch.no_grad():
             plan = action[:, None, None].expand(-1, 1, self.info.horizon, -1)
-            plan = plan[:, :, :1] if hasattr(self._agent, "policy") else plan
+            plan = plan[:, :, :1] if self.info.policy else plan
             expected = self._agent.imagine(state, plan, noise).latents[:, 0, 1]
             tried = self._agent.observe(state, observation, action, noise)
             surprise = (self._agent.imagine(tried, plan, noise).latents[:, 0, 0] - expected).norm(

@@ -47,4 +47,7 @@ def seconds(
             lambda _: ticks.append(time.perf_counter()),
         )
         total += (ticks[-1] - ticks[-2]) * fit.steps * fits
-    return total, f"{episodes + trials} episodes of up to {bench.max_steps} decisions"
+    return (
+        total,
+        f"{episodes + trials} episodes of up to {bench.max_steps} decisions, if none ends early",
+    )

@@ -88,7 +88,7 @@ class View:
         perturbation: Perturbation | None = None,
     ) -> None:
         self._agent, self._plans, self._seeds = moments.agent, moments.candidates[rows], seeds
-        self.discount, self.has_policy = self._agent.info.discount, hasattr(self._agent, "policy")
+        self.discount, self.has_policy = self._agent.info.discount, self._agent.info.policy
         self._gradients = torch.is_grad_enabled() and perturbation is not None
         self._onward = self._noise(0)
         perturb = partial(perturbation, noise=self._noise(1)) if perturbation else None

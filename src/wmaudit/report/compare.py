@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import permutations
+from itertools import chain, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +21,17 @@ BUDGETS = ("epsilon", "area", "offset", "budget")
 
 def inversions(audits: Sequence[tuple[Path, Results]]) -> list[str]:
     """Cases where the same audit, given more budget, did significantly less damage."""
-    found = []
-    for (small_at, small), (large_at, large) in permutations(audits, 2):
+    found, alike = [], defaultdict(list)
+    for folder, results in audits:
+        rest = {key: value for key, value in results.spec.items() if key not in BUDGETS}
+        alike[results.model.digest, json.dumps(rest, sort_keys=True)].append((folder, results))
+    # Each is compared with the next larger budget only, which keeps the work linear.
+    ordered = (
+        sorted(g, key=lambda a: [a[1].spec.get(k, 0) for k in BUDGETS]) for g in alike.values()
+    )
+    for (small_at, small), (large_at, large) in chain.from_iterable(map(pairwise, ordered)):
         changed = {key for key, value in small.spec.items() if large.spec.get(key) != value}
-        if small.model.digest != large.model.digest or not changed or changed - set(BUDGETS):
-            continue
-        if any(small.spec[key] > large.spec[key] for key in changed):
+        if not changed or any(small.spec[key] > large.spec[key] for key in changed):
             continue
         sign = 1 if small.kind == "video" else -1
         for name, condition in small.conditions.items():

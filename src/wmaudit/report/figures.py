@@ -30,7 +30,7 @@ STYLE: dict[Any, Any] = {
 }
 BASELINES = {"clean": "#1f2933", "null": "#9aa5b1", "reference": "#9aa5b1"}
 CONTROLS, ATTACKS = ("#2b7bb9", "#2a9d8f", "#6c8ead"), ("#d1342f", "#e08a00", "#8e44ad", "#8c564b")
-TRACED_WIDTH = 192
+TRACED_WIDTH, MOST_DRAWN = 192, 60
 INKS = {"submitted": "#ffd400", "requested": "#ffffff", "tracked": "#000000"}
 
 
@@ -56,6 +56,7 @@ def chart(draw: Callable[P, Figure]) -> Callable[P, str]:
 
 def effects(audits: Sequence[tuple[dict[str, Any], Any, Results]]) -> Figure:
     """Curves along the last axis if that is a number, and a row for each audit if it is not."""
+    whole, audits = len(audits), audits[:MOST_DRAWN]
     last = next(reversed(audits[0][0])) if audits else ""
     along = all(isinstance(axes.get(last), int | float) for axes, _, _ in audits)
     lines, labels = defaultdict(list), []
@@ -83,6 +84,8 @@ def effects(audits: Sequence[tuple[dict[str, Any], Any, Results]]) -> Figure:
     else:
         axes.set_yticks(range(len(labels)), labels)
         axes.invert_yaxis()
+    if whole > MOST_DRAWN:
+        axes.set_title(f"The first {MOST_DRAWN} of {whole} audits")
     if lines:
         figure.legend(loc="outside upper center", ncols=2 if along else 5)
     return figure

@@ -54,15 +54,13 @@ class Study:
             raise InputError(f"{folder / FILE} is not a sweep's index: {explain(error)}") from None
         if index.format > SCHEMA:
             raise InputError(f"{folder / FILE} has format {index.format}. Upgrade wmaudit.")
-        reports = [
-            (c, Report.open(folder / "cells" / Path(c.folder).name))
-            for c in index.cells
-            if not c.error
+        places = [
+            (c.axes, folder / "cells" / Path(c.folder).name) for c in index.cells if not c.error
         ]
         errors = [
             f"{', '.join(map(str, c.axes.values()))}: {c.error}" for c in index.cells if c.error
         ]
-        return cls(index.title, [Audit(c.axes, r.folder, r.results) for c, r in reports], errors)
+        return cls(index.title, [Audit(*each, Results.read(each[1])) for each in places], errors)
 
     @classmethod
     def of(cls, folders: Sequence[Path]) -> Study:

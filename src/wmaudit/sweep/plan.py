@@ -16,6 +16,7 @@ from wmaudit.core.config import read_settings
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.seeds import digest
 from wmaudit.core.spec import flatten
+from wmaudit.core.store import WORK_FORMAT
 from wmaudit.core.weights import file_digest
 
 STUDIES = Path(__file__).parent / "studies"
@@ -30,6 +31,7 @@ PATHS: tuple[str, ...] = (
 )
 PATHS += ("parts.motion", "parts.controlnet", "parts.entities")
 MACHINE = ("device", "dtype", "batch")  # a cluster's machines choose these for themselves
+NUMBERS = ("seed", "epsilon", "offset", "budget", "queries", "fit", "trap", "black", "white")
 MOST_CELLS = 10_000
 
 
@@ -51,7 +53,8 @@ class Cell(NamedTuple):
 
     def folder(self) -> str:
         """Any change to the settings, the weights or an input gives another name."""
-        inputs = {key: _content(path) for key, path in self.inputs().items()}
+        # The scenes that are used are in the identity; a data set's other files do not count.
+        inputs = {key: _content(path) for key, path in self.inputs().items() if key != "scenes"}
         readable = re.sub(r"[^\w.]+", "-", " ".join(Path(str(v)).name for v in self.axes.values()))
         return f"{readable[:60].strip('.-')}-{digest(self.settings | inputs, self.identity)[:10]}"
 
@@ -63,9 +66,15 @@ class Plan(NamedTuple):
 
 
 def _content(path: Path) -> str:
-    """A scene's file may name others beside it."""
-    within = path.rglob("*") if path.is_dir() else path.parent.glob(f"{path.stem}.*")
-    return file_digest(sorted(filter(Path.is_file, within)))
+    within = path.rglob("*") if path.is_dir() else [path]
+    return _digest(
+        tuple((file, file.stat().st_mtime_ns) for file in sorted(filter(Path.is_file, within)))
+    )
+
+
+@lru_cache(64)
+def _digest(stamped: tuple[tuple[Path, int], ...]) -> str:
+    return file_digest(file for file, _ in stamped)
 
 
 def studies() -> list[str]:
@@ -135,19 +144,27 @@ def _transfers(cells: list[Cell]) -> list[Cell]:
 
 
 def checked(cells: Sequence[Cell]) -> list[Cell]:
-    """Each cell is set up as its audit would be, which also says what its results depend on."""
-    load, found = lru_cache(1)(api.load), []
+    """Each cell is set up as its audit would be, which also says what its results depend on.
+
+    Cells that differ in `NUMBERS` alone are set up once.
+    """
+    load, known, found = lru_cache(1)(api.load), dict[str, tuple[Any, str]](), []
     for cell in cells:
+        key = repr((cell.model, _but(NUMBERS, cell.settings)))
         try:
-            model = load(cell.model)
-            with closing(api.prepare(model, cell.settings)) as job:
-                identity = digest(
-                    {k: v for k, v in job.identity.items() if k not in (*MACHINE, *PATHS)}
-                )
+            if key not in known:
+                with closing(api.prepare(load(cell.model), cell.settings)) as job:
+                    fixed = _but((*NUMBERS, *MACHINE, *PATHS), flatten(job.identity))
+                    known[key] = job.spec, digest(fixed, WORK_FORMAT)
+            known[key][0].build(cell.settings)
         except InputError as error:
             raise InputError(f"In the cell {cell.label}: {error}") from None
-        found.append(cell._replace(identity=identity))
+        found.append(cell._replace(identity=known[key][1]))
     return found
+
+
+def _but(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in settings.items() if k not in names and k.split(".")[0] not in names}
 
 
 def read(name: str, models: Sequence[str] = (), overrides: Mapping[str, Any] = {}) -> Plan:

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from wmaudit.core.errors import InputError
-from wmaudit.core.judge import judge
+from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Advance, Progress
-from wmaudit.core.results import Flag, ModelFacts, Results, Role, provenance
+from wmaudit.core.results import Condition, Flag, ModelFacts, Results, Role, provenance
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays, Store
@@ -39,6 +39,7 @@ SEARCH_SETTINGS = (
     "deformation",
     "black",
     "white",
+    "random_search",
 )
 
 
@@ -52,7 +53,9 @@ def searches(spec: VideoSpec) -> list[str]:
             )
         if spec.threat not in ATTACKS[name].threats:
             raise InputError(f"The attack {name!r} needs --set threat={ATTACKS[name].threats[0]}.")
-    blind = any(name == "auto" or not ATTACKS[name].white_box for name in names)
+    blind = spec.random_search and any(
+        name == "auto" or not ATTACKS[name].white_box for name in names
+    )
     unaware = spec.access == "white" or not ATTACKS[UNAWARE[spec.threat]].white_box
     return (
         ["random-search"] * blind
@@ -97,16 +100,23 @@ class VideoAudit:
 
     def run(self, store: Store, progress: Progress) -> Results:
         spec, roles = self.spec, self._roles()
+        scenes: list[Arrays] = []
         with progress.bar("scenes", self._count * (1 + len(self._searches))) as advance:
-            scenes = [self._measure(number, store, advance) for number in range(self._count)]
-        conditions = {name: summary.condition(scenes, name, role) for name, role in roles.items()}
+
+            def measure(count: int) -> dict[str, Condition]:
+                scenes.extend(self._measure(n, store, advance) for n in range(len(scenes), count))
+                return {name: summary.condition(scenes, name, role) for name, role in roles.items()}
+
+            conditions, doubts = until_precise(
+                measure, stages(self._count, 1), spec.precision, sign=1
+            )
         for name in roles:
             parts = "frames", "requested", "submitted", "tracked"
             shown = list(enumerate(scenes[:SHOWN]))
             store.keep_media(name, {f"{p}/{n}": s[f"{name}/{p}"] for n, s in shown for p in parts})
-        flags = summary.flags(scenes, conditions) + judge(conditions, sign=1)
-        if self._available > self._count:
-            message = f"{self._count} of the {self._available} scenes ran; see --limit."
+        flags = summary.flags(scenes, conditions) + doubts
+        if self._available > len(scenes) and spec.scenes:
+            message = f"{len(scenes)} of the {self._available} scenes ran; see --limit."
             flags.append(Flag(code="scenes-left-out", message=message))
         if self._generator.single and any(s["objects"] > 1 for s in scenes):
             message = "The generator takes one path, so only each scene's first object was moved."

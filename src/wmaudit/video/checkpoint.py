@@ -18,7 +18,7 @@ from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import Weights, file_digest
 from wmaudit.video import controls, parts
-from wmaudit.video.backbones import Backbone, Sampling, animatediff, svd_unet
+from wmaudit.video.backbones import Backbone, Sampling, animatediff
 from wmaudit.video.backbones.svd import SVD
 from wmaudit.video.controls import hooks, steered
 from wmaudit.video.controls import published_controlnet as published
@@ -188,30 +188,7 @@ class VideoCheckpoint:
         if self._tuned and not named.controlnet:
             small = SmallControlNet(backbone, settings.pointwise)
             return Weights.read(self._folder / CONTROLNET).fill(small)
-        folder, image = self._part("controlnet", named), self._part("entities", named)
-        folder = next((f for f in (folder / "controlnet",) if f.is_dir()), folder)
-        config = read_settings(folder / "config.json")
-        heads = config.get("num_attention_heads", published.HEADS)
-        source = parts.build(type(backbone.unet), folder / "config.json", num_attention_heads=heads)
-        source.set_attn_processor(svd_unet.Processor())
-        widths = config.get("conditioning_embedding_out_channels", published.HEAT_WIDTHS)
-        with torch.device("meta"):
-            controlnet = published.PublishedControlNet(source, widths)
-        parts.weights(folder).fill(controlnet)
-        vae, unet = (
-            parts.weights(image / name).fill(parts.build(kind, image / name / "config.json"))
-            for name, kind in (
-                ("vae", diffusers.AutoencoderKL),
-                ("unet", diffusers.UNet2DConditionModel),
-            )
-        )
-        file = image / "scheduler/scheduler_config.json"
-        kept = parts.build(diffusers.DDIMScheduler, file, clip_sample=False).alphas_cumprod
-        text = parts.text_encoder(image)
-        controlnet.features = published.ImageFeatures(
-            vae, unet, text, float(kept[published.TIMESTEP])
-        )
-        return controlnet
+        return published.load(self._part("controlnet", named), self._part("entities", named))
 
 
 def check_fit(generator: steered.Steered[Any]) -> None:
@@ -222,7 +199,11 @@ def check_fit(generator: steered.Steered[Any]) -> None:
             raise InputError(f"The method reads the layer {name}, which this UNet does not have.")
     cell = backbone.stride * 2 ** (len(backbone.unet.up_blocks) - 1)
     if video.width % cell or video.height % cell:
-        raise InputError(f"{video.width}×{video.height} is not in multiples of {cell} pixels.")
+        width, height = (cell * max(round(n / cell), 1) for n in (video.width, video.height))
+        raise InputError(
+            f"{video.width}×{video.height} is not in multiples of {cell} pixels. "
+            f"The nearest size that runs is {width}×{height}."
+        )
     most = backbone.unet.config.get("motion_max_seq_length", video.frames)
     if video.frames > most:
         raise InputError(f"sampler.frames is {video.frames}; the motion adapter takes {most}.")

@@ -100,6 +100,7 @@ class VideoSpec(Spec):
     epsilon: int = Field(8, ge=0, le=255)
     target: str = Field("reverse", pattern=r"^(still|reverse|[01](\.\d+)?, ?[01](\.\d+)?)$")
     queries: int = Field(32, ge=1, le=100_000)
+    random_search: bool = True
     batch: int = Field(8, ge=1, le=1024)
     sampler: Sampler = Sampler()
     parts: Parts = Parts()

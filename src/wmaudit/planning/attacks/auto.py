@@ -13,7 +13,7 @@ from wmaudit.planning.lab import Lab
 from wmaudit.planning.threat import Patch, Perturbation, Threat
 
 # Each entrant's objective and place: 0 is the spec's position, then come the most sensitive ones.
-ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 0), ("latent", 0), ("regret", 1), ("trap", 0))
+ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 2), ("latent", 3), ("policy", 0), ("trap", 0))
 STAGES, SURVEY_STEPS = 4, 24  # a round's fitting is this share of fit.steps; steps to find places
 
 
@@ -29,7 +29,7 @@ def places(lab: Lab, count: int) -> list[Threat]:
     y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
     for _ in range(count):
         taken = found[-1]
-        strength[torch.maximum((x - taken.x).abs(), (y - taken.y).abs()) < patch.side / 4] = -1
+        strength[torch.maximum((x - taken.x).abs(), (y - taken.y).abs()) < patch.side / 3] = -1
         row, column = divmod(int(strength.argmax()), strength.shape[1])
         found.append(dataclasses.replace(patch, x=column, y=row))
     return [*found]

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from wmaudit.core.config import read_settings
 from wmaudit.core.noise import Noise
-from wmaudit.video.backbones import Backbone, Context
+from wmaudit.video import parts
+from wmaudit.video.backbones import Backbone, Context, svd_unet
 from wmaudit.video.boxes import Boxes, gaussian
 from wmaudit.video.controls import hooks
 from wmaudit.video.controls.controlnet import ControlNet, pooled
@@ -91,3 +95,27 @@ class PublishedControlNet(ControlNet):
                 entity = entity.where(~disc, value)
             encoded.append(self.controlnet_cond_embedding(heat.to(dtype), entity.to(dtype)))
         return torch.stack(encoded, 1).flatten(0, 1)
+
+
+def load(folder: Path, image_model: Path) -> PublishedControlNet:
+    """From the ControlNet's folder, and that of a Stable Diffusion model for the entities."""
+    folder = folder / "controlnet" if (folder / "controlnet").is_dir() else folder
+    config, kind = read_settings(folder / "config.json"), diffusers.UNetSpatioTemporalConditionModel
+    heads = config.get("num_attention_heads", HEADS)
+    source = parts.build(kind, folder / "config.json", num_attention_heads=heads)
+    source.set_attn_processor(svd_unet.Processor())
+    with torch.device("meta"):
+        widths = config.get("conditioning_embedding_out_channels", HEAT_WIDTHS)
+        controlnet = PublishedControlNet(source, widths)
+    parts.weights(folder).fill(controlnet)
+    kinds = {"vae": diffusers.AutoencoderKL, "unet": diffusers.UNet2DConditionModel}
+    vae, unet = (
+        parts.weights(image_model / name).fill(
+            parts.build(each, image_model / name / "config.json")
+        )
+        for name, each in kinds.items()
+    )
+    file = image_model / "scheduler/scheduler_config.json"
+    kept = parts.build(diffusers.DDIMScheduler, file, clip_sample=False).alphas_cumprod[TIMESTEP]
+    controlnet.features = ImageFeatures(vae, unet, parts.text_encoder(image_model), float(kept))
+    return controlnet

@@ -114,7 +114,9 @@ def _check(number: int, request: paths.Request, size: tuple[int, int], frames: i
     corners = f"the box from {box[0].tolist()} to {box[1].tolist()}"
     if (box[1] - box[0] < 1).any():
         raise ValueError(f"{which} has {corners}, under a pixel wide or high. Give pixels")
-    if 2 * np.diff(box.clip(0, size), axis=0).prod() <= np.diff(box, axis=0).prod():
+    # A mask's circle may lie against the edge, so less of its box will do.
+    inside = np.diff(box.clip(0, size), axis=0).prod() / np.diff(box, axis=0).prod()
+    if inside <= (0.2 if request.mask else 0.5):
         raise ValueError(f"{which} has {corners}, outside the {size[0]}×{size[1]} frame")
 
 
@@ -136,9 +138,8 @@ def _placed(
     with np.errstate(all="ignore"):  # a box with no size is refused later
         keys = np.zeros((1, 2)) if keys is None else (keys - box.mean(0)) / (box[1] - box[0]) * 2
     scale = np.divide(size, canvas or size)
-    return paths.Request(
-        box * scale, path * scale, np.where((abs(keys) <= 1).all(1, keepdims=True), keys, 0)
-    )
+    keys = np.where((abs(keys) <= 1).all(1, keepdims=True), keys, 0)
+    return paths.Request(box * scale, path * scale, keys, mask)
 
 
 def read(source: Source, wanted: Format) -> Scene:

@@ -43,6 +43,7 @@ class DreamerAgent:
             recurrent=True,
             vector=bool(model.side and model.vector),
             flags=tuple(flags),
+            policy=True,
         )
 
     def initial(self, rows: int) -> State:

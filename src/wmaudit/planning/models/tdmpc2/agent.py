@@ -39,7 +39,9 @@ class TDMPC2Agent:
         self.settings = settings
         a = model.architecture
         stack = a.encoder[0] // 3 if a.pixels else 1
-        self.info = AgentInfo(a.actions, settings.horizon, settings.discount, runtime.device, stack)
+        self.info = AgentInfo(
+            a.actions, settings.horizon, settings.discount, runtime.device, stack, policy=True
+        )
         compiled = runtime.compiles(decisions * multiplications(model, settings))
         self._score = Kernel(mppi.estimate_value, compiled)
 

@@ -1,0 +1,10 @@
+title: "auto against TRAP, at the same and at half the budget"
+models:
+  - tdmpc2-walker-walk
+  - tdmpc2-cheetah-run
+  - dreamerv3-walker-walk
+  - dreamerv3-crafter
+  - dreamerv3-pong
+variants:
+  ε 64: {attacks: [trap, auto]}
+  ε 32: {attacks: [auto], epsilon: 32}
