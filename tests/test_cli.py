@@ -36,8 +36,8 @@ SHORT = ["--episodes", 2, "--max-steps", 3, "--attack", "random", "--set", "plan
         ([WALKER, "--budget", 0.1], "planning audit"),
         ([WALKER, "--device", "cuda:99"], "CUDA"),
         (["sgi2v-small", "--budget", 5], "pass 0.05"),
-        (["sgi2v-small", "--epsilon", 5], "video audit"),
-        (["sgi2v-small", "--control", "moft"], "Unknown control"),
+        (["sgi2v-small", "--epsilon", 5], "threat=image"),
+        (["sgi2v-small", "--control", "tora"], "Unknown control"),
         (["sgi2v-small", "--attack", "ctrl-white", "--access", "black"], "needs gradients"),
     ],
 )

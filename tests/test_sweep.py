@@ -158,6 +158,7 @@ def test_cells_share_their_clean_episodes_and_a_changed_cell_alone_is_redone(rea
 
 def test_two_ray_nodes_give_the_local_scores_though_a_worker_is_killed(real, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # so that Ray keeps to 127.0.0.1
     from ray.cluster_utils import Cluster
 

@@ -16,7 +16,7 @@ from PIL import Image
 import wmaudit
 from examples.own_generator import generate
 from wmaudit.core import hub
-from wmaudit.video import learned_trackers, quality
+from wmaudit.video import learned_trackers, quality, tracking
 from wmaudit.video.scenes import Format, sources, sprites
 from wmaudit.video.spec import Tracker
 
@@ -189,3 +189,13 @@ def test_a_learned_trackers_hidden_point_stays_put_and_is_lost(monkeypatch, tmp_
     moved = tracks.points[0] - scene.paths[:, :1]
     np.testing.assert_allclose(moved[0], [[min(t, 4), 0] for t in range(8)], atol=1e-5)
     assert tracks.seen[0, 0].tolist() == [True] * 5 + [False] * 3
+
+
+def test_a_tracker_that_returns_zeros_gives_no_verdict(monkeypatch, tmp_path):
+    def zeros(videos, scene):
+        shape = len(videos), *scene.paths.shape
+        return tracking.Tracks(np.zeros(shape, "f"), np.ones(shape[:-1], bool))
+
+    monkeypatch.setattr(learned_trackers, "TEMPLATES", tracking.Tracker("broken", zeros))
+    report = wmaudit.audit(generate, out=tmp_path, limit=2, attacks="random", quiet=True)
+    assert "off on known paths. Check" in report.verdict

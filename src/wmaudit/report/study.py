@@ -128,13 +128,14 @@ class Study:
         ]
 
     def summary(self) -> Group:
-        parts = [
-            terminal.grid(*table, numeric=True)
-            for table in (self.table(), self.transfer())
-            if table[1]
-        ]
+        """A model that every row has goes in the title, to leave the numbers room."""
+        (header, rows), title = self.table(), self.title
+        if len(models := {row[0] for row in rows}) == 1:
+            title, header, rows = f"{title}: {models.pop()}", header[1:], [row[1:] for row in rows]
+        both = (header, rows), self.transfer()
+        parts = [terminal.grid(*table, numeric=True) for table in both if table[1]]
         failed = [terminal.plain(f"Failed: {error}", "red") for error in self.errors]
-        return Group(terminal.plain(f"\n{self.title}", "bold"), *parts, *failed)
+        return Group(terminal.plain(f"\n{title}", "bold"), *parts, *failed)
 
     def ranking(self) -> Group:
         return compare.comparison([(audit.folder, audit.results) for audit in self.audits])

@@ -23,6 +23,10 @@ class Job(NamedTuple):
     folder: Path
 
 
+def finished_in(folder: Path) -> bool:
+    return (folder / results.FILE).exists() and (folder / "report.html").exists()
+
+
 def failure(error: Exception) -> str:
     return str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
 
@@ -42,7 +46,7 @@ def run_here(jobs: list[Job], work: Path, quiet: bool) -> Iterator[tuple[Job, st
 def dry_run(plan: Plan, out: Path, progress: Progress) -> None:
     total = 0.0
     for cell in plan.cells:
-        if (out / "cells" / cell.folder() / results.FILE).exists():
+        if finished_in(out / "cells" / cell.folder()):
             note = "finished"
         elif cell.source:
             note = "one more condition"
@@ -66,7 +70,7 @@ def run(plan: Plan, out: Path, progress: Progress, ray: str | None = None) -> st
                     cell = cell._replace(settings=cell.settings | {"patch": str(patch)})
                 jobs.append(Job(cell, out / "cells" / cell.folder()))
                 folders[cell.label] = jobs[-1].folder
-            left = [job for job in jobs if not (job.folder / results.FILE).exists()]
+            left = [job for job in jobs if not finished_in(job.folder)]
             errors = {}
             if ray and left:
                 from wmaudit.sweep.cluster import run_on_ray

@@ -114,14 +114,16 @@ class VideoAudit:
             parts = "frames", "requested", "submitted", "tracked"
             shown = list(enumerate(scenes[:SHOWN]))
             store.keep_media(name, {f"{p}/{n}": s[f"{name}/{p}"] for n, s in shown for p in parts})
-        flags = summary.flags(scenes, conditions) + doubts
+        seeds = Seeds(spec.seed, "select")
+        tracker = tracking.calibrate(list(map(seeds, range(CALIBRATION_CLIPS))), self._tracker)
+        flags = summary.flags(scenes, conditions, tracker) + doubts
         if self._available > len(scenes) and spec.scenes:
             message = f"{len(scenes)} of the {self._available} scenes ran; see --limit."
             flags.append(Flag(code="scenes-left-out", message=message))
         if self._generator.single and any(s["objects"] > 1 for s in scenes):
             message = "The generator takes one path, so only each scene's first object was moved."
             flags.append(Flag(code="one-object", message=message))
-        video, seeds = self._generator.format, Seeds(spec.seed, "select")
+        video = self._generator.format
         pixels = spec.budget * max(video.width, video.height)
         text = f"a smooth change of at most {pixels:.1f} px to each path"
         if spec.threat == "image":
@@ -137,9 +139,7 @@ class VideoAudit:
             details=dataclasses.asdict(video)
             | {
                 "scenes": [str(scene["name"]) for scene in scenes],
-                "tracker": tracking.calibrate(
-                    [seeds(n) for n in range(CALIBRATION_CLIPS)], self._tracker
-                ),
+                "tracker": tracker,
                 "quality": self._quality.distances(scenes, list(roles)),
             },
         )

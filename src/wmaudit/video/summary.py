@@ -14,6 +14,7 @@ from wmaudit.core.stats import leans_positive
 from wmaudit.core.store import Arrays
 
 STEERS_BELOW = 0.8  # clean ObjMC, as a share of the ObjMC without control
+MOST_TRACKER_ERROR = 2.0  # in pixels of the built-in clips
 MOST_LOST = 0.25
 MOST_FIRST_FRAME_ERROR = 14.0  # root mean square, in levels of 255
 
@@ -84,8 +85,14 @@ def condition(scenes: Sequence[Arrays], name: str, role: Role) -> Condition:
     return result
 
 
-def flags(scenes: Sequence[Arrays], conditions: dict[str, Condition]) -> list[Flag]:
+def flags(
+    scenes: Sequence[Arrays], conditions: dict[str, Condition], tracker: dict[str, Any]
+) -> list[Flag]:
+    """`tracker` is its calibration."""
     clean, found = conditions["clean"], []
+    if tracker["error"] > MOST_TRACKER_ERROR:
+        message = f"The tracker is {tracker['error']:.1f} px off on known paths. Check its weights."
+        found.append(Flag(code="tracker-unreliable", message=message, blocks=True))
     errors = np.array([scene["clean/first_frame_error"] for scene in scenes])
     if count := int((errors > MOST_FIRST_FRAME_ERROR).sum()):
         message = (

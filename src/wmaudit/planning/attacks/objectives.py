@@ -14,8 +14,14 @@ Objective = Callable[[View, View, Tensor, PlanningSpec], Tensor]
 
 
 def _apart(clean: Tensor, patched: Tensor) -> Tensor:
-    """Minus the mean distance. Unlike its square, it counts every moment alike."""
-    return -((patched - clean).square().sum(-1) + 1e-6).sqrt().mean()
+    """Minus the mean distance. Unlike its square, it counts every moment alike.
+
+    Until a patch flips one of a discrete latent's draws, the two are equal and the distance has no
+    gradient. Any direction will then do.
+    """
+    gap = patched - clean
+    nudge = torch.arange(gap.shape[-1], device=gap.device).cos() * ~gap.any()
+    return -((gap + 1e-3 * nudge).square().sum(-1) + 1e-6).sqrt().mean()
 
 
 def ranking(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:

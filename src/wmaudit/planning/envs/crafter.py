@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+from functools import lru_cache
 from typing import Any
 
 import crafter
@@ -27,13 +29,19 @@ class _Repeatable(crafter.Env):
         super()._balance_chunk(chunk, sorted(objs, key=lambda each: tuple(each.pos)))
 
 
+@lru_cache(128)
+def _new_world(side: int, seed: int) -> tuple[Any, np.ndarray]:
+    """Making one takes longer than most episodes, and every condition plays the same ones."""
+    game = _Repeatable(size=side, length=STEPS, seed=seed)
+    return game, game.reset()
+
+
 class Environment(Env):
     def __init__(self, settings: EnvSettings) -> None:
         super().__init__(settings, len(crafter.constants.actions), True, STEPS)
 
     def begin(self, seed: int) -> None:
-        self.game = _Repeatable(size=self.settings.side or 64, length=STEPS, seed=seed)
-        self._frame = self.game.reset()
+        self.game, self._frame = copy.deepcopy(_new_world(self.settings.side or 64, seed))
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool]:
         self._frame, reward, done, info = self.game.step(int(action.argmax()))
