@@ -14,7 +14,7 @@ ENOUGH_SAMPLES, FIRST_STAGE = 20, 12
 
 def stages(most: int, batch: int) -> list[int]:
     """The sample sizes at which an audit may stop. They double, in whole batches."""
-    size, sizes = batch * -(-FIRST_STAGE // batch), []
+    size, sizes = batch * -(-FIRST_STAGE // batch), list[int]()
     while size < most:
         size, sizes = 2 * size, [*sizes, size]
     return [*sizes, most]

@@ -122,8 +122,8 @@ class PlanningAudit:
                 found[name], first[name] = self._evaluate(used, name, entry, count)
             return found
 
-        sizes = stages(spec.episodes, bench.batch)
-        conditions, doubts = until_precise(measure, sizes, spec.precision, sign=-1)
+        counts = stages(spec.episodes, bench.batch)
+        conditions, doubts = until_precise(measure, counts, spec.precision, sign=-1)
         if self._attacked and self._white_box:
             sizes = diagnostics.MOMENTS, spec.fit.history, diagnostics.CANDIDATES
             seed = self._test_seeds("diagnostics")
