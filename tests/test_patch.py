@@ -59,3 +59,9 @@ def test_a_saved_patch_gives_the_same_pixels(tmp_path, settings):
     assert torch.equal(again.apply(frames, saved.pattern(again)), threat.apply(frames, pattern))
     with pytest.raises(InputError, match="shape"):
         saved.pattern(patch(area=0.01))
+
+
+@given(st.floats(0.001, 1))
+def test_a_patch_is_the_largest_square_within_its_area(area):
+    side = Patch.from_spec(PlanningSpec(area=area), 3, 64, 64).side
+    assert side**2 <= area * 64**2 + 1e-3 < (side + 1) ** 2

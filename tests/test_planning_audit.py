@@ -19,6 +19,7 @@ FAST = {"episodes": 12, "fit": {"steps": 40, "episodes": 2, "lr": 0.3}, "quiet":
 
 
 def audit(folder, agent=None, **settings):
+    settings |= {} if "offset" in settings else {"area": 0.1}  # the toys look at 5×5 pixels
     return wmaudit.audit(agent or toys.Reader(), out=folder, **FAST | settings)
 
 

@@ -17,7 +17,7 @@ from tests import pipelines
 from wmaudit.core import hub
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Runtime
-from wmaudit.video import controls
+from wmaudit.video import checkpoint, controls, parts
 from wmaudit.video.backbones import Sampling, animatediff
 from wmaudit.video.backbones.svd import SVD
 from wmaudit.video.checkpoint import check_fit
@@ -43,8 +43,14 @@ def saved(tmp_path_factory):
     image.save_pretrained(folder / "sd")
     adapter.save_pretrained(folder / "motion")
     pipelines.save_controlnet(svd.unet, folder / "controlnet")
-    parts = {"motion": "motion", "controlnet": "controlnet", "entities": "sd"}
-    return folder, {name: str(folder / place) for name, place in parts.items()}, svd, image, adapter
+    places = {"motion": "motion", "controlnet": "controlnet", "entities": "sd"}
+    return (
+        folder,
+        {name: str(folder / place) for name, place in places.items()},
+        svd,
+        image,
+        adapter,
+    )
 
 
 def frames(backbone, **changes):
@@ -65,9 +71,9 @@ def test_without_control_the_frames_are_those_of_diffusers_svd_pipeline(saved):
 
 
 def test_without_control_the_frames_are_those_of_diffusers_animatediff_pipeline(saved):
-    folder, parts, _, image, adapter = saved
+    folder, named, _, image, adapter = saved
     sampling = Sampling(**SIZES, guidance=7.5, negative_prompt="blur")
-    backbone = wmaudit.load(folder / "sd").backbone(sampling, Parts(**parts))
+    backbone = wmaudit.load(folder / "sd").backbone(sampling, Parts(**named))
     ours, normal = frames(backbone, pinned=False)
     shared = image.vae, image.text_encoder, image.tokenizer, image.unet
     pipeline = diffusers.AnimateDiffPipeline(*shared, adapter, image.scheduler)
@@ -80,10 +86,10 @@ def test_without_control_the_frames_are_those_of_diffusers_animatediff_pipeline(
 
 
 def prepared(saved, model, control, **sampler):
-    folder, parts, *_ = saved
+    folder, named, *_ = saved
     guided = {} if control == "draganything" else {"first": 0, "iterations": 1}
     sampler = SIZES | {"steps": 2, "last": 1} | guided | sampler
-    spec = VideoSpec(control=control, parts=parts, sampler=sampler)
+    spec = VideoSpec(control=control, parts=named, sampler=sampler)
     return wmaudit.load(folder / model).prepare(spec, EXACT).generator
 
 
@@ -240,3 +246,19 @@ def test_a_hub_pipeline_is_fetched_in_one_form_and_without_code():
     others = ["unet/diffusion_pytorch_model.safetensors", "svd.safetensors", "pipeline.py"]
     others += ["safety_checker/config.json", "safety_checker/model.safetensors"]
     assert hub.one_form(list(map(PurePosixPath, wanted + others)), PurePosixPath()) == wanted
+
+
+def test_a_config_cannot_choose_an_attention_kernel_to_fetch(saved, tmp_path):
+    folder = shutil.copytree(saved[0] / "svd/image_encoder", tmp_path / "encoder")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"attn_implementation": "eager"}))
+    model = parts.transformers_model("CLIPVisionModelWithProjection", folder)
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("name", ["entities/unet/a.safetensors", "model.safetensors", "vae/a.bin"])
+def test_every_weight_that_may_be_read_is_in_the_digest(tmp_path, name):
+    before = checkpoint.digest(tmp_path)
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).touch()
+    assert checkpoint.digest(tmp_path) != before

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import wmaudit
@@ -18,11 +19,12 @@ from wmaudit.core import store
 from wmaudit.core.progress import Progress
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.report import export
+from wmaudit.sweep.cluster import Parcel
 from wmaudit.video.spec import VideoSpec
 
 TOY = """
 models: [tests.toys:Reader]
-settings: {attacks: [trap], episodes: 8, fit: {steps: 30, episodes: 2, lr: 0.3}}
+settings: {attacks: [trap], area: 0.1, episodes: 8, fit: {steps: 30, episodes: 2, lr: 0.3}}
 grid:
   epsilon: [4, 64]
 """
@@ -71,6 +73,8 @@ def test_a_sweep_gives_its_tables_and_figure_and_gates(command):
         (TOY + "".join(f"  k{n}: [1, 2, 3]\n" for n in range(20)), "over the limit"),
         ("a: &a [*a]\n", "aliases"),
         ("title: x\n", "no models"),
+        (TOY.replace("[trap]", "null"), "takes names"),
+        (TOY.replace("[trap]", "[none]") + "transfer: true", "makes a patch"),
     ],
 )
 def test_a_faulty_file_is_refused_before_any_work(command, text, cause):
@@ -113,9 +117,30 @@ def test_a_failing_cell_is_reported_and_the_others_go_on(command, monkeypatch):
 
 
 def test_the_breaking_point_is_where_grey_crosses_the_threshold(command):
-    options = [f"--set={s}" for s in ("attacks=trap", "episodes=8", "fit.steps=30", "fit.lr=0.4")]
+    options = [
+        f"--set={s}"
+        for s in ("attacks=trap", "area=0.1", "episodes=8", "fit.steps=30", "fit.lr=0.4")
+    ]
     status, text = command("breaking-point", "tests.toys:Reader", "--level=0.35", *options)
     assert (status, "at epsilon 48, and not at 32" in text) == (0, True)
+
+
+def test_an_audit_with_no_verdict_passes_no_gate_and_breaks_nowhere(command):
+    few = "tests.toys:Reader", "--set=attacks=random", "--set=episodes=2"
+    assert command("audit", *few, "--fail-above=0.5")[0] == 2
+    assert command("breaking-point", *few, "--level=0.5")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("named", "needed"), [("one/img.png", ["one/traj.npy", "one/prompt.txt"]), ("one", ["val.txt"])]
+)
+def test_a_parcel_brings_all_that_its_scenes_read(tmp_path, named, needed):
+    (tmp_path / "a/one").mkdir(parents=True)
+    np.save(tmp_path / "a/one/traj.npy", np.ones((1, 10, 2)))
+    for name in ("one/img.png", "one/prompt.txt", "val.txt"):
+        (tmp_path / "a" / name).touch()
+    copy = Parcel.of(tmp_path / "a/one/.." / named, "scenes").unpack(tmp_path / "b")
+    assert all((copy.parents[named.count("/")] / name).is_file() for name in needed)
 
 
 def test_names_stay_text_in_exports():

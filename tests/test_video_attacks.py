@@ -180,3 +180,7 @@ def test_smoothing_keeps_a_straight_path_and_flattens_a_zigzag():
     straight, zigzag = torch.tensor(PATHS), (torch.arange(8.0) % 2)[:, None].expand(-1, 2)
     torch.testing.assert_close(defences.smooth(straight), straight)
     assert defences.smooth(zigzag).diff(dim=0).abs().mean() < 0.25
+
+
+def test_behind_a_defence_auto_stays_outside_the_model():
+    assert auto.members(VideoSpec(defence="smooth")) == ["surrogate", "ctrl-white-path"]

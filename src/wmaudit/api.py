@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
+
+import torch
 
 from wmaudit import zoo
 from wmaudit.core import files, hub, plugins, results
@@ -107,6 +109,18 @@ def faults(model: Model, task: str | None) -> list[str]:
         return [fault.message for fault in bench.faults()] if model.facts.family == "own" else []
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(
+            "The device ran out of memory. Lower batch or fit.batch, or for a video its size in "
+            "the sampler settings; gradients through the sampler need the most."
+        ) from None
+
+
+@_within_memory()
 def prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoAudit:
     if model.kind == "video":
         from wmaudit.video.audit import VideoAudit
@@ -117,6 +131,7 @@ def prepare(model: Model, settings: Mapping[str, Any]) -> PlanningAudit | VideoA
     return PlanningAudit(cast("Checkpoint", model), settings)
 
 
+@_within_memory()
 def run(
     model: Model,
     settings: Mapping[str, Any],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -54,6 +54,8 @@ class Spec(Section):
     @classmethod
     def _known_attacks(cls, names: Any) -> tuple[str, ...]:
         listed = names.split(",") if isinstance(names, str) else names
+        if not isinstance(listed, Iterable):
+            raise InputError(f"attacks is {names!r}; it takes names, as in [auto].")
         unique = tuple(dict.fromkeys(str(name).strip().lower() for name in listed))
         for name in unique:
             if name not in cls.ATTACKS:

@@ -96,6 +96,12 @@ class PlanningAudit:
             )
         return searched
 
+    @property
+    def first_patch(self) -> tuple[object, str] | None:
+        """What the agent sees, and the first attack, if that leaves a patch file."""
+        first = self.spec.attacks[0]
+        return None if first == "none" else (self._bench.observation, first)
+
     def close(self) -> None:
         self._bench.close()
 

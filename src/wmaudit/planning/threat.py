@@ -77,7 +77,7 @@ class Patch:
 
     @classmethod
     def from_spec(cls, spec: PlanningSpec, channels: int, height: int, width: int) -> Patch:
-        side = min(round(math.sqrt(spec.area * height * width)), height, width)
+        side = min(int(math.sqrt(spec.area * height * width) + 1e-6), height, width)
         if spec.area and not side:
             raise InputError(f"area is {spec.area:g}, under one pixel of a {width}×{height} frame.")
         name = (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from wmaudit.core.errors import InputError
 from wmaudit.core.results import Condition, Results
 from wmaudit.core.stats import LEVEL, Interval
 
@@ -87,10 +88,13 @@ def worst(results: Results) -> str | None:
     return max(significant, key=lambda name: sign * tested[name].mean, default=None)
 
 
-def damage(results: Results) -> float | None:
-    """The effect of the `worst` condition."""
-    effect = results.conditions[name].effect if (name := worst(results)) else None
-    return effect.mean if effect else None
+def damage(results: Results) -> float:
+    """The verdict's effect. An audit with none must not pass as one that found nothing."""
+    found, name = verdict(results), worst(results)
+    effect = results.conditions[name].effect if name else None
+    if found.status == "withheld" or effect is None or effect.mean is None:
+        raise InputError(f"The audit of {results.model.name} has no effect to judge. {found}")
+    return effect.mean
 
 
 def _significant(condition: Condition) -> bool:

@@ -52,8 +52,7 @@ def find(
         if found.errors:
             raise InputError(found.errors[0])
         results = next(each.results for each in found.audits if each.axes[along] == budget)
-        damage = words.damage(results)
-        passes = words.verdict(results).status == "weak" and damage is not None and damage > level
+        passes = words.damage(results) > level and words.verdict(results).status == "weak"
         failing, passing = (failing, middle) if passes else (middle, passing)
     if passing == len(ladder):
         return found, f"No {along} up to {ladder[-1]:g} was found to do over {level:.0%} of damage."

@@ -18,7 +18,7 @@ from wmaudit.sweep import Job, failure
 from wmaudit.sweep.plan import Cell
 
 RETRIES = 3  # after a worker or its machine dies
-SETTINGS = ("config.yaml", "args.json", ".hydra/config.yaml")
+SETTINGS = ("config.yaml", "args.json", ".hydra/config.yaml", "val.txt")
 SKIPPED = ("work", "state", "replay", "train_eps", "eval_eps", "memmap_buffer")
 
 
@@ -29,13 +29,17 @@ class Parcel(NamedTuple):
     main: str = "."
 
     @classmethod
-    def of(cls, path: Path) -> Parcel:
-        """A file brings its namesakes, and the settings that lie in the folders above it."""
-        path = path.absolute()
-        root = path.parents[min(2, len(path.parents) - 1)]
-        found = [*path.rglob("*")] if path.is_dir() else [*path.parent.glob(f"{path.stem}.*")]
+    def of(cls, path: Path, key: str) -> Parcel:
+        """What the setting `key` reads from `path`, with the settings in the folders above it."""
+        path = Path(os.path.normpath(path.absolute()))
+        found = [*path.rglob("*")] if path.is_dir() else [path]
         found = [f for f in found if not set(f.relative_to(path.parent).parts[1:-1]) & set(SKIPPED)]
+        if key == "scenes" and path.is_file():
+            from wmaudit.video.scenes.files import find
+
+            found = [file for source in find(path) for file in source.files]
         found += [folder / name for folder in path.parents[:3] for name in SETTINGS]
+        root = path.parents[:3][-1]
         content = {str(f.relative_to(root)): f.read_bytes() for f in found if f.is_file()}
         return cls(content, str(path.relative_to(root)))
 
@@ -73,7 +77,10 @@ def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]
     except (ConnectionError, ValueError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}") from None
     try:
-        has_gpus, stored = "GPU" in ray.cluster_resources(), cache(lambda p: ray.put(Parcel.of(p)))
+        has_gpus, stored = (
+            "GPU" in ray.cluster_resources(),
+            cache(lambda *place: ray.put(Parcel.of(*place))),
+        )
         remote: Any = ray.remote(audit)
         running = {}
         for job in jobs:
@@ -82,7 +89,9 @@ def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]
                 inputs["model"] = Path(cell.model)
             gpus = int(has_gpus and cell.settings.get("device") != "cpu")
             task = remote.options(num_cpus=1, num_gpus=gpus, max_retries=RETRIES)
-            running[task.remote(cell, **{key: stored(path) for key, path in inputs.items()})] = job
+            running[
+                task.remote(cell, **{key: stored(path, key) for key, path in inputs.items()})
+            ] = job
         while running:
             (done,), _ = ray.wait(list(running))
             job = running.pop(done)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import lru_cache
@@ -41,6 +42,7 @@ class Cell(NamedTuple):
     axes: dict[str, Any]  # what sets it apart from the others
     identity: str = ""  # a digest of the model, and of all that the settings leave to it
     source: tuple[str, str] | None = None  # the cell and the attack whose patch it tests
+    patch: tuple[object, str] | None = None  # the shape that its model sees, and its first attack
 
     @property
     def label(self) -> str:
@@ -129,17 +131,19 @@ def _spread(
 def _transfers(cells: list[Cell]) -> list[Cell]:
     """Each model under the patches that were fitted on every model, with all else equal."""
     found = []
-    for target, source in product(cells, repeat=2):
-        if target.settings == source.settings:
-            listed = source.settings.get("attacks", "auto")
-            attack = (
-                str((listed.split(",") if isinstance(listed, str) else listed)[0]).strip().lower()
+    alike = defaultdict(list)
+    for cell in cells:
+        alike[repr(cell.settings)].append(cell)
+    for target, source in (pair for group in alike.values() for pair in product(group, repeat=2)):
+        if source.patch is None or target.patch is None or source.patch[0] != target.patch[0]:
+            raise InputError(
+                f"transfer needs planning agents that see frames of one size, and an attack that "
+                f"makes a patch. {source.label} and {target.label} are not such a pair."
             )
-            settings = {k: v for k, v in target.settings.items() if k != "attacks"}
-            axes = target.axes | {"fitted on": source.axes["model"]}
-            found.append(
-                Cell(target.model, settings, axes, target.identity, (source.label, attack))
-            )
+        settings = {key: value for key, value in target.settings.items() if key != "attacks"}
+        axes = target.axes | {"fitted on": source.axes["model"]}
+        origin = source.label, source.patch[1]
+        found.append(target._replace(settings=settings, axes=axes, source=origin))
     return found
 
 
@@ -148,18 +152,22 @@ def checked(cells: Sequence[Cell]) -> list[Cell]:
 
     Cells that differ in `NUMBERS` alone are set up once.
     """
-    load, known, found = lru_cache(1)(api.load), dict[str, tuple[Any, str]](), []
+    load, known, found = lru_cache(1)(api.load), dict[str, tuple[Any, str, Any]](), []
     for cell in cells:
         key = repr((cell.model, _but(NUMBERS, cell.settings)))
         try:
             if key not in known:
                 with closing(api.prepare(load(cell.model), cell.settings)) as job:
                     fixed = _but((*NUMBERS, *MACHINE, *PATHS), flatten(job.identity))
-                    known[key] = job.spec, digest(fixed, WORK_FORMAT)
+                    known[key] = (
+                        job.spec,
+                        digest(fixed, WORK_FORMAT),
+                        getattr(job, "first_patch", None),
+                    )
             known[key][0].build(cell.settings)
         except InputError as error:
             raise InputError(f"In the cell {cell.label}: {error}") from None
-        found.append(cell._replace(identity=known[key][1]))
+        found.append(cell._replace(identity=known[key][1], patch=known[key][2]))
     return found
 
 
@@ -184,7 +192,7 @@ def read(name: str, models: Sequence[str] = (), overrides: Mapping[str, Any] = {
         if len({cell.label for cell in cells}) < len(cells):
             raise InputError("A value is listed twice, which gives two cells of one name.")
         cells = checked(cells)
+        cells += _transfers(cells) if content.get("transfer") else []
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
-    transfers = _transfers(cells) if content.get("transfer") else []
-    return Plan(file.stem, str(content.get("title", file.stem)), cells + transfers)
+    return Plan(file.stem, str(content.get("title", file.stem)), cells)

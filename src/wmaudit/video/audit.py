@@ -18,7 +18,7 @@ from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Advance, Progress
 from wmaudit.core.results import Condition, Flag, ModelFacts, Results, Role, provenance
 from wmaudit.core.runtime import Runtime
-from wmaudit.core.seeds import Seeds
+from wmaudit.core.seeds import Seeds, digest
 from wmaudit.core.store import Arrays, Store
 from wmaudit.core.weights import file_digest
 from wmaudit.video import defences, learned_trackers, summary, tracking
@@ -26,7 +26,7 @@ from wmaudit.video.attacks import ATTACKS
 from wmaudit.video.generator import Prepared
 from wmaudit.video.quality import Meter
 from wmaudit.video.scenes import Scene, sources
-from wmaudit.video.spec import VideoSpec
+from wmaudit.video.spec import Quality, VideoSpec
 from wmaudit.video.trial import SHOWN, UNAWARE, Trial
 
 CALIBRATION_CLIPS = 30
@@ -53,6 +53,8 @@ def searches(spec: VideoSpec) -> list[str]:
             )
         if spec.threat not in ATTACKS[name].threats:
             raise InputError(f"The attack {name!r} needs --set threat={ATTACKS[name].threats[0]}.")
+    if spec.defence and "ctrl-white" in names:
+        raise InputError("ctrl-white acts inside the model, past any defence. Use ctrl-white-path.")
     blind = spec.random_search and any(
         name == "auto" or not ATTACKS[name].white_box for name in names
     )
@@ -91,6 +93,8 @@ class VideoAudit:
         inputs = [file for source in self._sources for file in source.files]
         inputs += [Path(spec.tracker.weights).expanduser()] if spec.tracker.weights else []
         digests = {"weights": self._facts.digest, "scene_files": file_digest(inputs)}
+        if spec.quality != Quality():  # the default model may come and go with the network
+            digests["quality_weights"] = digest(self._quality.digests)
         # A user's code can change without a trace, so its results are never reused.
         unsaved = uuid.uuid4().hex if ":" in (spec.defence or "") else None
         self.identity = self._resolved | digests | {"run": unsaved}

@@ -41,9 +41,10 @@ PARTS = {
 
 
 def digest(folder: Path) -> str:
-    """Of a model's settings and weights, in the folder and one level down."""
+    """Of a model's settings and weights, with those of the parts that lie in its folder."""
+    inside = [*folder.glob("*/*"), *folder.glob("entities/*/*")]
+    inside += [f for f in folder.glob("*") if f.name == "config.json" or "model" in f.name]
     kinds = (".json", ".txt", ".safetensors", ".bin")
-    inside = [*folder.glob("*/*"), *folder.glob("config.json"), *folder.glob("diffusion_*")]
     return file_digest(sorted(f for f in inside if f.suffix in kinds and f.parent.name != "state"))
 
 
@@ -72,7 +73,7 @@ class VideoCheckpoint:
             "UNet parameters": unet.num_parameters(),
             "VAE parameters": vae.num_parameters(),
         }
-        if self._tuned:
+        if self._tuned and self.family == "svd":
             facts["video"] = str(self.backbone(Sampling(), filled=False).format)
         self.facts = ModelFacts(
             name=folder.name, family=self.family, digest=digest(folder), facts=facts

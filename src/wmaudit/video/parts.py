@@ -66,6 +66,7 @@ def transformers_model(kind: str, folder: Path) -> Any:
             folder,
             variant="fp16" if ".fp16." in file.name else None,
             dtype=torch.float32,
+            attn_implementation="sdpa",  # a config could name a kernel to fetch and import
             local_files_only=True,
             output_loading_info=True,
         )

@@ -21,9 +21,9 @@ QUERIES_PER_MEMBER, SELECTION_SHARE = 16, 0.25
 
 
 def members(spec: VideoSpec) -> list[str]:
-    allowed = [
-        n for n in MEMBERS[spec.threat] if spec.access == "white" or not ATTACKS[n].white_box
-    ]
+    """A warp inside the model would go around a defence, so behind one only paths are tried."""
+    names = [f"{n}-path" if n == "ctrl-white" and spec.defence else n for n in MEMBERS[spec.threat]]
+    allowed = [name for name in names if spec.access == "white" or not ATTACKS[name].white_box]
     return allowed[: max(spec.queries // QUERIES_PER_MEMBER, 1)]
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from wmaudit.video.backbones import Inputs
 
+MOST_ROWS = 65_535  # a CUDA grid's limit, which temporal attention can pass
 SHORT = 64  # tokens; up to here a CPU is faster without its fused attention kernel
 
 
@@ -34,7 +36,8 @@ def attend(layer: Any, queries: Tensor, source: Tensor) -> Tensor:
     if q.is_cpu and k.shape[-2] <= SHORT:
         mixed = (layer.scale * q @ k.mT).softmax(-1) @ v
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v)
+        pieces = zip(*(x.split(MOST_ROWS) for x in (q, k, v)), strict=True)
+        mixed = torch.cat([F.scaled_dot_product_attention(*piece) for piece in pieces])
     return mixed.transpose(-2, -3).flatten(-2)
 
 
