@@ -25,3 +25,9 @@ def test_a_patch_gives_the_scores_that_it_gave_then(tmp_path):
     folder = STORED / "schema-1-planning"
     again = audit(tmp_path, patch=folder / "patches/trap.safetensors")
     assert scores(again)["patch"] == scores(wmaudit.Report.open(folder))["trap"]
+
+
+def test_a_stored_audit_is_ranked_with_a_new_one_under_the_same_threat(command):
+    audit("new", attacks=["trap"], epsilon=64.0)
+    status, text = command("report", STORED / "schema-1-planning", "new")
+    assert (status, "not ranked together" in text) == (0, False)

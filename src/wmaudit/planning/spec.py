@@ -75,7 +75,7 @@ class PlanningSpec(Spec):
     episodes: int = Field(30, ge=1, le=10_000)
     max_steps: int | None = Field(None, ge=1)
     batch: int | None = Field(None, ge=1, le=1024)
-    epsilon: float = 64
+    epsilon: float = 64.0
     area: float = Field(0.09, ge=0, le=1)
     position: str | None = None  # None: the centre, from which `auto` and `blocks` may move
     mode: Literal["add", "replace"] = "add"

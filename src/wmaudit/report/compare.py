@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from rich.console import Group
@@ -19,12 +20,17 @@ from wmaudit.report.terminal import grid, plain
 BUDGETS = ("epsilon", "area", "offset", "budget")
 
 
+def _key(settings: dict[str, Any]) -> str:
+    """The same for 64 and 64.0."""
+    return repr(json.loads(json.dumps(settings, sort_keys=True), parse_int=float))
+
+
 def inversions(audits: Sequence[tuple[Path, Results]]) -> list[str]:
     """Cases where the same audit, given more budget, did significantly less damage."""
     found, alike = [], defaultdict(list)
     for folder, results in audits:
         rest = {key: value for key, value in results.spec.items() if key not in BUDGETS}
-        alike[results.model.digest, json.dumps(rest, sort_keys=True)].append((folder, results))
+        alike[results.model.digest, _key(rest)].append((folder, results))
     # Each is compared with the next larger budget only, which keeps the work linear.
     ordered = (
         sorted(g, key=lambda a: [a[1].spec.get(k, 0) for k in BUDGETS]) for g in alike.values()
@@ -48,7 +54,7 @@ def comparison(audits: Sequence[tuple[Path, Results]]) -> Group:
     groups = defaultdict(list)
     for folder, results in audits:
         if name := words.worst(results):
-            groups[json.dumps(results.threat, sort_keys=True)].append((folder, results, name))
+            groups[_key(results.threat)].append((folder, results, name))
     parts = [plain(f"{at} ran no attack.") for at, r in audits if words.worst(r) is None]
     if len(groups) > 1:
         parts.append(plain("These audits have different threats, which are not ranked together."))
