@@ -98,7 +98,7 @@ def test_a_bundled_study_names_real_settings(name, monkeypatch):
         for cell in found:
             video = zoo.entry(cell.model)["kind"] == "video"
             (VideoSpec if video else PlanningSpec).build(cell.settings)
-        return found
+        return [cell._replace(patch=((64, 64, 3), "trap")) for cell in found]
 
     monkeypatch.setattr(sweep.plan, "checked", check)
     assert len(sweep.plan.read(name).cells) >= 3

@@ -19,7 +19,7 @@ from wmaudit.report.tables import Table
 
 FILE, SCHEMA = "sweep.json", 1
 SOURCE = "fitted on"
-NUMBERS = ["clean", "score", "effect", "low", "high", "asr", "p", "n", "queries", "seconds"]
+NUMBERS = ["clean", "score", "effect", "low", "high", "asr", "p", "n", "queries_used", "seconds"]
 
 
 class Entry(Record):
