@@ -180,3 +180,12 @@ def test_an_attribute_that_happens_to_be_called_policy_is_left_alone(tmp_path):
     agent = toys.Reader()
     agent.policy = torch.nn.Linear(1, 1)
     assert audit(tmp_path, agent, attacks=["policy"], episodes=2).conditions["policy"].queries == 2
+
+
+def test_an_installed_package_offers_an_agent_by_name(tmp_path, monkeypatch):
+    (about := tmp_path / "mine-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: mine\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[wmaudit.agents]\nmy-reader = tests.toys:Reader\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = audit(tmp_path / "out", "my-reader", attacks=["none"], episodes=2).conditions["clean"]
+    assert found.scores == found.details["decisions"]

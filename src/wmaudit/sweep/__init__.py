@@ -55,7 +55,7 @@ def dry_run(plan: Plan, out: Path, progress: Progress) -> None:
                 seconds, work = job.estimate(Store(out, {}))
             total, note = total + seconds, f"about {duration(seconds)} for {work}"
         progress.say(f"{cell.label}: {note}")
-    progress.say(f"Estimated time: at most about {duration(total)} for {len(plan.cells)} cells.")
+    progress.say(f"Estimated time: about {duration(total)} for {len(plan.cells)} cells.")
 
 
 def run(plan: Plan, out: Path, progress: Progress, ray: str | None = None) -> study.Study:
