@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class Study:
                 )
         return cls("Comparison", audits, errors)
 
-    @property
+    @cached_property
     def axes(self) -> list[str]:
         return list(dict.fromkeys(key for audit in self.audits for key in audit.axes))
 
@@ -146,8 +147,8 @@ class Study:
 
         content = {"table.csv": export.csv([*self.axes, "condition", *NUMBERS], self.records())}
         content["table.tex"] = export.latex(*self.table())
-        if self.transfer()[1]:
-            content["transfer.tex"] = export.latex(*self.transfer())
+        if (transfer := self.transfer())[1]:
+            content["transfer.tex"] = export.latex(*transfer)
         drawn = {kind: figures.saved(figures.effects, kind, self.audits) for kind in ("svg", "pdf")}
         content["report.html"] = page.render_study(self, figures.data_uri(drawn["svg"], "svg+xml"))
         for name, text in content.items():

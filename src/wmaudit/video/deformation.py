@@ -46,9 +46,12 @@ class Family:
         largest = field.norm(dim=-1).flatten(2).amax(2).clamp_min(1e-8)
         return self.budget * field / largest[..., None, None, None, None]
 
-    def random(self, count: int, rng: np.random.Generator) -> Tensor:
-        """Coefficients."""
-        return torch.from_numpy(rng.normal(size=(count, *self.shape))).float()
+    def random(self, count: int, rng: np.random.Generator, mirrored: bool = False) -> Tensor:
+        """Coefficients. If `mirrored`, every second one is the opposite of the one before."""
+        drawn = torch.from_numpy(rng.normal(size=(count, *self.shape))).float()
+        if mirrored:
+            drawn[1::2] = -drawn[:-1:2]
+        return drawn
 
 
 def drift(scene: Scene, budget: float, rng: np.random.Generator) -> Tensor:

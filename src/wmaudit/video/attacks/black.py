@@ -52,9 +52,7 @@ def nes(
     theta = 1e-3 * family.random(1, rng)
     rounds = max(evaluator.left // s.population, 1)
     for number, members in enumerate(np.array_split(range(evaluator.left), rounds)):
-        noise = family.random(len(members), rng)
-        if mirrored:
-            noise[1::2] = -noise[:-1:2]
+        noise = family.random(len(members), rng, mirrored)
         outcome = evaluator.run(family(theta + s.sigma * noise), [seeds(number)] * len(members))
         value = disruption(outcome, evaluator.scene, loss or s.loss)
         weights = torch.from_numpy((value - value.mean(0)) / (value.std(0) + 1e-6)).float()

@@ -69,8 +69,7 @@ def search(
     theta, total = family.random(1, rng), evaluator.left
     for rows in np.array_split(range(total), max(total // spec.black.population, 1)):
         # Mirrored pairs tell bias from gain. Each query has a seed of its own.
-        noise = family.random(len(rows), rng)
-        noise[1::2] = -noise[:-1:2]
+        noise = family.random(len(rows), rng, mirrored=True)
         tried = theta + EXPLORING * noise if history else noise
         outcome = evaluator.run(family(tried), [seeds(int(row)) for row in rows])
         points, seen = map(torch.tensor, outcome.tracks)

@@ -28,8 +28,8 @@ def break_alignment(
     s, scene, features = spec.white, evaluator.scene, evaluator.features(seeds(0))
     family = Family(scene, evaluator.budget, spec.deformation, 1 if rigid else s.grid, s.codes)
     starts = max(min(s.starts, evaluator.left), 1)
-    codes = family.random(starts, np.random.default_rng(seeds(-1)))
-    codes[1::2] = -codes[:-1:2]  # the loss rises in every direction, so try opposite ones
+    # The loss rises in every direction, so try opposite ones.
+    codes = family.random(starts, np.random.default_rng(seeds(-1)), mirrored=True)
     paths = torch.tensor(scene.paths).expand(starts, -1, -1, -1)
     optimiser = torch.optim.Adam([codes.requires_grad_()], s.lr, maximize=True)
     for _ in range(s.iterations):

@@ -131,6 +131,11 @@ class Backbone(ABC):
             pieces.append((127.5 * (out.float().nan_to_num(0) + 1)).round().clamp(0, 255).byte())
         return torch.cat(pieces).movedim(1, -1).unflatten(0, latents.shape[:2])
 
+    def euler(self, latents: Tensor, sigma: Tensor, output: Tensor, target: Tensor) -> Tensor:
+        """One step from the noise level `sigma` to `target`, which may be higher."""
+        clean = self.denoised(latents, sigma, output)
+        return clean + (latents - clean) * target / sigma
+
     def sample(
         self,
         context: Context,
@@ -156,6 +161,5 @@ class Backbone(ABC):
             output = predict(self.inputs(latents, sigma, context))
             if self.sampling.guidance > 1:  # one half at a time, which halves the memory
                 output = predict(self.inputs(latents, sigma, context, False)).lerp(output, weights)
-            clean = self.denoised(latents, sigma, output)
-            latents = clean + (latents - clean) * sigmas[step + 1] / sigma
+            latents = self.euler(latents, sigma, output, sigmas[step + 1])
         return latents / self.unit(sigmas[-1]), sigmas[-1]

@@ -132,8 +132,7 @@ class AnyI2V(guided.Guided[Settings]):
         with hooks.changed(backbone.unet, still):
             for sigma, higher in itertools.pairwise(sigmas):
                 output = backbone.predict(backbone.inputs(latent, sigma, context))
-                clean = backbone.denoised(latent, sigma, output)
-                latent = clean + (latent - clean) * higher / sigma
+                latent = backbone.euler(latent, sigma, output, higher)
             return hooks.outputs(backbone, backbone.inputs(latent, sigmas[-1], context), names)
 
     def _injection(self, context: Context) -> dict[str, hooks.Change]:

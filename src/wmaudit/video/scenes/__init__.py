@@ -5,10 +5,15 @@ Positions are (x, y) in pixels from the top left corner, so the first pixel's ce
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
+
+from wmaudit.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -60,3 +65,13 @@ class Scene:
 def spread(path: np.ndarray, frames: int) -> np.ndarray:
     times = np.linspace(0, len(path) - 1, frames), np.arange(len(path))
     return np.stack([np.interp(*times, axis) for axis in path.T], -1)
+
+
+@contextmanager
+def opened(file: Path, what: str) -> Iterator[Image.Image]:
+    """Pillow decodes lazily, so damage may show anywhere in the block."""
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"{file} cannot be read as {what} ({error}).") from None

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from wmaudit.core.errors import InputError
 from wmaudit.video import tracking
-from wmaudit.video.scenes import Format, Scene, masks, paths, spread
+from wmaudit.video.scenes import Format, Scene, masks, opened, paths, spread
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 MOST_KEYS, LONGEST_PROMPT = 100, 10_000  # text encoders read far less
@@ -94,11 +94,8 @@ def find(path: Path) -> list[Source]:
 
 def read_image(file: Path) -> Image.Image:
     """Upright 8-bit RGB, as a viewer shows it on white."""
-    try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as an image ({error}).") from None
+    with opened(file, "an image") as stored:
+        image = ImageOps.exif_transpose(stored)
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
     white = Image.new("RGBA", image.size, "white")

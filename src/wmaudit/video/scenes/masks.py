@@ -6,19 +6,15 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from wmaudit.core.errors import InputError
-from wmaudit.video.scenes import Format
+from wmaudit.video.scenes import Format, opened
 
 
 def read_ids(file: Path) -> np.ndarray:
     """One whole number per pixel, of up to 32 bits."""
-    try:
-        with Image.open(file) as image:
-            ids = np.array(image)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as a mask ({error}).") from None
+    with opened(file, "a mask") as image:
+        ids = np.array(image)
     if ids.ndim != 2:
         raise InputError(f"{file} is a colour image, not a mask with one id per pixel.")
     return ids

@@ -32,12 +32,6 @@ def observe(
     return deter, draw(logits), logits
 
 
-def policy(model: Dreamer, deter: Tensor, stoch: Tensor) -> Tensor:
-    """The mean action, or the actions' probabilities."""
-    output = model.head("actor", deter, stoch)
-    return output.softmax(-1) if model.discrete else model.gaussian(output)[0]
-
-
 def perturbed(wanted: Tensor, noise: Tensor | float, discrete: bool) -> Tensor:
     if not discrete:
         return (wanted + noise * torch.randn_like(wanted)).clamp(-1, 1)
@@ -65,7 +59,7 @@ def dream_loss(model: Dreamer, deter: Tensor, stoch: Tensor) -> Tensor:
     with torch.no_grad():
         path = [(deter.detach(), stoch.detach())]
         for _ in range(DREAM):
-            action = perturbed(policy(model, *path[-1]), 0.1 * (not model.discrete), model.discrete)
+            action = perturbed(model.policy(*path[-1]), 0.1 * (not model.discrete), model.discrete)
             deter = model.cell(*path[-1], action).float()
             path.append((deter, draw(model.prior(deter))))
         latent = [torch.stack(part) for part in zip(*path, strict=True)]

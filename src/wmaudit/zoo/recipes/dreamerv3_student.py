@@ -22,7 +22,6 @@ from wmaudit.zoo.recipes.dreamerv3_losses import (
     lesson_loss,
     observe,
     perturbed,
-    policy,
 )
 from wmaudit.zoo.recipes.muon import Muon, reduced_precision
 from wmaudit.zoo.recipes.progress import Replay, resumable
@@ -65,7 +64,7 @@ def gather(
         if not taught:
             tokens = model.encode(frames.movedim(-1, 1), None)
             deter, stoch, _ = observe(model, deter, stoch, action, tokens, torch.tensor([False]))
-            wanted = policy(model, deter, stoch)
+            wanted = model.policy(deter, stoch)
         action = perturbed(wanted, noise, model.discrete)
         going = [row for row, step in steps.items() if not (step[2] or step[3])]
         if not (steps := {row: pool[row].step(action[row].numpy()) for row in going}):

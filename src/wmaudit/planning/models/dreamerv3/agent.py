@@ -61,8 +61,7 @@ class DreamerAgent:
         return self._choose(state["deter"], state["stoch"], noise if self._explore else None), state
 
     def policy(self, state: State) -> Tensor:
-        output = self.model.head("actor", state["deter"], state["stoch"])
-        return output.softmax(-1) if self.model.discrete else self.model.gaussian(output)[0]
+        return self.model.policy(state["deter"], state["stoch"])
 
     def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
         """No actions: each imagined future takes them from the actor, in its own states."""

@@ -198,6 +198,11 @@ class Dreamer(nn.Module):
         bins = torch.linspace(0, BIN_LIMIT, half + 1, device=p.device)[1:]
         return surplus @ symexp(bins) if self.dialect.raw_bins else symexp(surplus @ bins)
 
+    def policy(self, deter: Tensor, stoch: Tensor) -> Tensor:
+        """The mean action, or the actions' probabilities."""
+        output = self.head("actor", deter, stoch)
+        return output.softmax(-1) if self.discrete else self.gaussian(output)[0]
+
     def gaussian(self, output: Tensor) -> tuple[Tensor, Tensor]:
         """A continuous actor's mean and standard deviation."""
         (mean, raw), (low, high) = output.chunk(2, -1), self.dialect.std_range
