@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from wmaudit import api, zoo
 from wmaudit.core import files, results
 from wmaudit.core.errors import InputError, require_extra
@@ -52,8 +54,9 @@ class Parcel(NamedTuple):
         return root / self.main
 
 
-def audit(cell: Cell, **inputs: Parcel) -> Parcel | str:
+def audit(cell: Cell, threads: int, **inputs: Parcel) -> Parcel | str:
     """On a worker: the audit's folder, or why it failed."""
+    torch.set_num_threads(threads)
     with tempfile.TemporaryDirectory() as place:
         local = {key: str(parcel.unpack(Path(place, key))) for key, parcel in inputs.items()}
         out = Path(place, "out")
@@ -77,10 +80,11 @@ def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]
     except (ConnectionError, ValueError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}") from None
     try:
-        has_gpus, stored = (
-            "GPU" in ray.cluster_resources(),
-            cache(lambda *place: ray.put(Parcel.of(*place))),
-        )
+        has_gpus = "GPU" in ray.cluster_resources()
+        stored = cache(lambda *place: ray.put(Parcel.of(*place)))
+        # A CPU's sums are rounded by how threads share them, so a cell gets as many as it has here.
+        threads = torch.get_num_threads()
+        cores = min(threads, max(node["Resources"].get("CPU", 1) for node in ray.nodes()))
         remote: Any = ray.remote(audit)
         running = {}
         for job in jobs:
@@ -88,10 +92,9 @@ def run_on_ray(jobs: list[Job], address: str) -> Iterator[tuple[Job, str | None]
             if cell.model not in zoo.names() and Path(cell.model).exists():
                 inputs["model"] = Path(cell.model)
             gpus = int(has_gpus and cell.settings.get("device") != "cpu")
-            task = remote.options(num_cpus=1, num_gpus=gpus, max_retries=RETRIES)
-            running[
-                task.remote(cell, **{key: stored(path, key) for key, path in inputs.items()})
-            ] = job
+            task = remote.options(num_cpus=gpus or cores, num_gpus=gpus, max_retries=RETRIES)
+            parcels = {key: stored(path, key) for key, path in inputs.items()}
+            running[task.remote(cell, gpus or threads, **parcels)] = job
         while running:
             (done,), _ = ray.wait(list(running))
             job = running.pop(done)
