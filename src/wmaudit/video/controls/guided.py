@@ -9,23 +9,29 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from wmaudit.core.spec import Section
 from wmaudit.video.backbones import Context, Guide, Inputs
 from wmaudit.video.controls import steered
 
 PROBE = 0.05  # the RMS step of a central difference, well above bfloat16's rounding
 
 
-class Settings(steered.Settings):
-    """Steps `first` to `last` are guided."""
+class Updates(Section):
+    """What happens ahead of a guided step."""
 
-    first: int = Field(ge=0)
-    iterations: int = Field(ge=0)
+    iterations: int = Field(ge=0, le=1000)
     lr: float = Field(ge=0)
     unit: Literal["noise", "latent"] = "noise"  # of lr: the step's σ, or the pipeline's latents
     least_noise: float = Field(0.0, ge=0)  # a lower σ counts as this, so that late steps matter
     optimiser: Literal["adam", "sign", "sgd"] = "adam"  # sign starts Adam afresh at each update
     damping: float = Field(0.0, ge=0)  # gradients below this many times their RMS move little
     weight_decay: float = Field(0.0, ge=0)
+
+
+class Settings(Updates, steered.Settings):
+    """Steps `first` to `last` are guided."""
+
+    first: int = Field(ge=0)
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
@@ -35,34 +41,44 @@ Loss = Callable[[Inputs], Tensor]  # one value per row
 class Goal(NamedTuple):
     loss: Callable[[Tensor], Loss]  # at a noise level
     keep: Callable[[Tensor], Tensor] = lambda change: change  # the part of the change that stays
+    conditional: bool = True  # whether the UNet sees the image
 
 
 class Guided(steered.Steered[SettingsT]):
-    def guide(self, context: Context, paths: Tensor, goal: Goal) -> Guide:
-        """`paths` are those that the goal was made from."""
-        s, backbone = self.settings, self.backbone
+    def guide(
+        self, context: Context, paths: Tensor, goal: Goal, later: Updates | None = None
+    ) -> Guide:
+        """`paths` are those that the goal was made from. `later` updates follow the usual steps."""
+        own, backbone = self.settings, self.backbone
+        s, steps = (
+            later or own,
+            range(own.last + 1, own.steps) if later else range(own.first, own.last + 1),
+        )
 
         def guide(step: int, latents: Tensor, sigma: Tensor) -> Tensor:
-            if not s.first <= step <= s.last:
+            if step not in steps:
                 return latents
             unit = sigma.clamp_min(s.least_noise) if s.unit == "noise" else backbone.unit(sigma)
             loss, latents = goal.loss(sigma), latents.expand(len(paths), -1, -1, -1, -1)
 
             @torch.enable_grad()
             def total(free: Tensor) -> Tensor:
-                return loss(backbone.inputs(free * unit, sigma, context)).sum()
+                return loss(backbone.inputs(free * unit, sigma, context, goal.conditional)).sum()
 
             start = latents.detach() / unit
-            change, steepness = self._descend(total, start)
+            change, steepness = self._descend(total, start, s)
             if paths.requires_grad:
                 change = change + Mixed.apply(paths, start, total, change.norm() / steepness)
             return latents + goal.keep(change * unit)
 
         return guide
 
-    def _descend(self, total: Callable[[Tensor], Tensor], start: Tensor) -> tuple[Tensor, Tensor]:
+    @staticmethod
+    def _descend(
+        total: Callable[[Tensor], Tensor], start: Tensor, s: Updates
+    ) -> tuple[Tensor, Tensor]:
         """The change that the updates make, and the size of the last gradient."""
-        s, free, steepness = self.settings, start.clone().requires_grad_(), start.new_ones(())
+        free, steepness = start.clone().requires_grad_(), start.new_ones(())
         kind = torch.optim.SGD if s.optimiser == "sgd" else torch.optim.AdamW
         optimiser = kind([free], s.lr, weight_decay=s.weight_decay)
         for _ in range(s.iterations):

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from wmaudit.video.backbones import Context, Inputs
 from wmaudit.video.boxes import Boxes, misalignment
-from wmaudit.video.controls import guided
+from wmaudit.video.controls import guided, hooks
 from wmaudit.video.scenes import Scene
 
 
 class Settings(guided.Settings):
     cutoff: float = Field(gt=0)
+    finish: guided.Updates | None = None  # after `last`, to align the `detail` layers alone
 
 
 def low_pass(change: Tensor, cutoff: float) -> Tensor:
@@ -33,5 +34,18 @@ class SGI2V(guided.Guided[Settings]):
             losses = torch.stack([x.shape[2] * misalignment(x, boxes) for x in maps])
             return losses.sum(0) / sum(x.shape[2] for x in maps)
 
-        goal = guided.Goal(lambda _: loss, partial(low_pass, cutoff=self.settings.cutoff))
-        return {"guide": self.guide(context, boxes.paths, goal)}
+        def detail_loss(inputs: Inputs) -> Tensor:
+            found = self.details(hooks.outputs(self.backbone, inputs, [*s.detail]))
+            return torch.stack([misalignment(x, boxes) for x in hooks.as_maps(found, inputs)]).sum(
+                0
+            )
+
+        s = self.settings
+        goal = guided.Goal(lambda _: loss, partial(low_pass, cutoff=s.cutoff))
+        move = self.guide(context, boxes.paths, goal)
+        if not (s.finish and s.detail and s.iterations * s.lr):
+            return {"guide": move}
+        # The image's own channels stand still, so they would pull against a moving box.
+        goal = guided.Goal(lambda _: detail_loss, conditional=False)
+        finish = self.guide(context, boxes.paths, goal, s.finish)
+        return {"guide": lambda step, z, sigma: finish(step, move(step, z, sigma), sigma)}
