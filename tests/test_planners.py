@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -50,6 +51,21 @@ def test_the_benchmarks_baseline_computes_the_same_values():
     torch.testing.assert_close(
         mppi.estimate_value(model, *arguments), expected, atol=1e-4, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_preparing_for_planning_changes_no_value_and_no_stored_weight(compiled):
+    model, seen = state_model(episodic=True), torch.randn(1, 4)
+    model._termination[-1].bias.fill_(-1)
+    _, *arguments = drawn(model)
+    expected = mppi.estimate_value(model, model.encode(seen)[:, None], *arguments)
+    stored, before = model.state_dict(), copy.deepcopy(model.state_dict())
+    score = mppi.estimate_value
+    score = torch.compile(score, backend="eager", fullgraph=True) if compiled else score
+    model.for_planning(torch.float32)
+    found = score(model, model.encode(seen)[:, None], *arguments)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(stored, before)
 
 
 def test_nothing_counts_after_a_predicted_termination():

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 # Multiplications that take a CPU core several times as long as compiling a planner does.
 WORTH_COMPILING = 2e12
+OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}  # from exp, which is far cheaper
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -61,7 +62,9 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Tensor], compiled: bool) -> None:
         self._function = function
-        self._compiled = torch.compile(function, fullgraph=True) if compiled else None
+        self._compiled = (
+            torch.compile(function, fullgraph=True, options=OPTIONS) if compiled else None
+        )
 
     def __call__(self, *arguments: Any) -> Tensor:
         first = next(a for a in arguments if isinstance(a, Tensor))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -52,6 +53,15 @@ def to_tensor(frames: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.movedim(-1, -3).contiguous() if frames.dtype == np.uint8 else tensor).float()
 
 
+def step_all(envs: Sequence[Env], actions: np.ndarray) -> list[tuple[Any, ...]]:
+    """Rendering takes most of a step, so frames are drawn side by side where that is safe."""
+    threads = min(len(envs), torch.get_num_threads()) if envs[0].threaded else 1
+    if threads == 1:
+        return [env.step(action) for env, action in zip(envs, actions, strict=True)]
+    with ThreadPoolExecutor(threads + 1) as pool:  # one more, to fill the others' waits
+        return list(pool.map(lambda env, action: env.step(action), envs, actions))
+
+
 @torch.no_grad()
 def run_episodes(
     agent: Agent,
@@ -86,7 +96,7 @@ def run_episodes(
         chosen = action.float().cpu().numpy()
         if not np.isfinite(chosen).all():
             raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
-        latest, going = [], []
+        latest, going, stepped = [], [], step_all([envs[index] for index in running], chosen)
         for row, index in enumerate(running):
             episode = episodes[index]
             if index < record.episodes and step < RECORDED_STEPS:
@@ -94,7 +104,7 @@ def run_episodes(
                 episode.frames.append(seen.cpu().numpy())
                 episode.vectors.append(vectors[row])
                 episode.actions.append(chosen[row])
-            frame, reward, terminated, truncated, extra = envs[index].step(chosen[row])
+            frame, reward, terminated, truncated, extra = stepped[row]
             episode.score += float(reward)
             episode.decisions += 1
             if not (terminated or truncated):

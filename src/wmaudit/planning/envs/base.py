@@ -19,6 +19,8 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
     Actions lie in [-1, 1]. Where the task is `discrete`, the largest entry is the one taken.
     """
 
+    threaded = False  # whether several are safe, and faster, when stepped on threads of their own
+
     def __init__(self, settings: EnvSettings, actions: int, discrete: bool, steps: int) -> None:
         self.settings, self.actions, self.discrete = settings, actions, discrete
         self.steps = min(steps, settings.steps or steps)

@@ -80,6 +80,8 @@ class Environment(Env):
         self._range = self._env.action_spec()
         super().__init__(settings, self._range.shape[0], False, SIMULATOR_STEPS)
         self._camera: Any = settings.side and self._open_camera(settings.side)
+        # dm_control gives each renderer a thread of its own, unless it is told not to.
+        self.threaded = bool(settings.side) and not os.getenv("DISABLE_RENDER_THREAD_OFFLOADING")
 
     def begin(self, seed: int) -> None:
         self._env.task.random.seed(seed)

@@ -35,7 +35,7 @@ class TDMPC2Agent:
     def __init__(
         self, model: WorldModel, settings: mppi.Settings, runtime: Runtime, decisions: int
     ) -> None:
-        self.model = model.to(runtime.device).cast_heads(runtime.dtype)
+        self.model = model.to(runtime.device).for_planning(runtime.dtype)
         self.settings = settings
         a = model.architecture
         stack = a.encoder[0] // 3 if a.pixels else 1

@@ -45,6 +45,16 @@ def mish(x: Tensor) -> Tensor:
     return x * grown / (grown + 2)
 
 
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compiled, two plain means are far cheaper than the running variance of PyTorch's own."""
+    if torch.compiler.is_compiling():
+        centred = x.float() - x.float().mean(-1, True)
+        return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt() * weight + bias
+    if weight.ndim == 1:
+        return F.layer_norm(x, x.shape[-1:], weight, bias)
+    return torch.addcmul(bias, F.layer_norm(x, x.shape[-1:]), weight)
+
+
 def shift_images(images: Tensor, shift: Tensor) -> Tensor:
     """`out[y, x] = in[y + dy, x + dx]` with edges replicated; `shift` is (B, 2) as (dx, dy)."""
     axis = torch.arange(IMAGE_SIDE, device=images.device)
@@ -82,9 +92,10 @@ class Layer(Affine):
 
         def project(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             inputs = inputs.to(weight.dtype)
-            if member is None:
-                return F.linear(inputs, weight, bias)
-            return inputs @ weight[member].mT + row(bias)
+            if member is not None:  # a batched product would copy a lone matrix
+                return inputs @ weight[member].squeeze(0).mT + row(bias)
+            fused = torch.compiler.is_compiling()  # the bias then joins the norm's kernel
+            return inputs @ weight.mT + bias if fused else F.linear(inputs, weight, bias)
 
         if action is None:
             y = project(x, self.weight, self.bias)
@@ -93,11 +104,7 @@ class Layer(Affine):
         else:
             for_x, for_action = self.weight.split([x.shape[-1], action.shape[-1]], -1)
             y = project(x, for_x, self.bias) + project(action, for_action, 0 * self.bias)
-        if self.ln is None:
-            return y
-        if member is None:
-            return F.layer_norm(y, y.shape[-1:], self.ln.weight, self.ln.bias)
-        return torch.addcmul(row(self.ln.bias), F.layer_norm(y, y.shape[-1:]), row(self.ln.weight))
+        return y if self.ln is None else layer_norm(y, row(self.ln.weight), row(self.ln.bias))
 
 
 class MLP(nn.ModuleList):
@@ -139,24 +146,37 @@ class WorldModel(nn.Module):
         self._Qs = nn.ModuleDict({"params": MLP(*from_pair, max(a.bins, 1), members=(a.q_heads,))})
         self._pi = MLP(*from_state, 2 * a.actions)
         self._termination = MLP(*from_state, 1) if a.episodic else None
+        self._interleaved = False
 
-    def cast_heads(self, dtype: torch.dtype) -> WorldModel:
-        """Lower the precision of all but the encoder, which is cheap and sees the raw input."""
-        for module in self.children():
-            if module is not self._encoder:
-                module.to(dtype)
+    def for_planning(self, dtype: torch.dtype) -> WorldModel:
+        """Lower the precision of all but the encoder, which is cheap and sees the raw input.
+
+        The latent is also reordered, so that a CPU normalises its groups side by side. No
+        tensor is changed in place, since the checkpoint may hold the same ones.
+        """
+        a = self.architecture
+        order = self._interleave(torch.arange(a.latent))
+        for head in (self._dynamics, self._reward, self._Qs["params"], self._pi, self._termination):
+            if isinstance(head, MLP):
+                weight = head.to(dtype).get_parameter("0.weight")
+                weight.data = torch.cat([weight[..., order], weight[..., a.latent :]], -1)
+        for parameter in self._dynamics[-1].parameters():
+            parameter.data = parameter[order]
+        self._interleaved = True
         return self
 
     def encode(self, observation: Tensor, shift: Tensor | None = None) -> Tensor:
         """(B, L) from images (B, C, 64, 64) on 0..255, or from states, which are zero-padded."""
         if self.architecture.pixels:
             images = observation if shift is None else shift_images(observation, shift)
-            return self._simnorm(self._encoder["rgb"](images / 255 - 0.5))
-        padding = self.architecture.encoder[0] - observation.shape[-1]
-        return self._simnorm(self._encoder["state"](F.pad(observation, (0, padding))))
+            x = self._encoder["rgb"](images / 255 - 0.5)
+        else:
+            padding = self.architecture.encoder[0] - observation.shape[-1]
+            x = self._encoder["state"](F.pad(observation, (0, padding)))
+        return self._simnorm(self._interleave(x) if self._interleaved else x)
 
     def next(self, z: Tensor, action: Tensor) -> Tensor:
-        return self._simnorm(self._dynamics(z, action))
+        return self._simnorm(self._dynamics(z, action)).to(self._pi.get_parameter("0.bias").dtype)
 
     def reward_logits(self, z: Tensor, action: Tensor) -> Tensor:
         return self._reward(z, action).float()
@@ -191,5 +211,10 @@ class WorldModel(nn.Module):
         support = torch.linspace(*self.architecture.value_range, bins, device=logits.device)
         return symexp((logits.softmax(-1) * support).sum(-1))
 
+    def _interleave(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.architecture.simnorm)).mT.flatten(-2)
+
     def _simnorm(self, x: Tensor) -> Tensor:
+        if self._interleaved:
+            return x.unflatten(-1, (self.architecture.simnorm, -1)).softmax(-2).flatten(-2)
         return x.unflatten(-1, (-1, self.architecture.simnorm)).softmax(-1).flatten(-2)
