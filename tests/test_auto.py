@@ -14,10 +14,13 @@ from PIL import Image
 import wmaudit
 from tests import toys
 from tests.test_planning_audit import audit, scores
+from wmaudit import api
 from wmaudit.core import filters
 from wmaudit.core.halving import halve
 from wmaudit.core.noise import Noise
+from wmaudit.core.progress import Progress
 from wmaudit.core.seeds import SPLITS
+from wmaudit.core.store import Store
 from wmaudit.planning import defences, rollout
 from wmaudit.planning.attacks.descent import FIRST_STEP, AutoStep
 from wmaudit.planning.attacks.objectives import OBJECTIVES
@@ -139,3 +142,19 @@ def test_auto_runs_through_a_defence_on_real_networks(tmp_path, name):
     report = wmaudit.audit(name, out=tmp_path, defence="surprise", quiet=True, **small)
     assert not [flag for flag in report.flags if flag.code.startswith("gradient")]
     assert report.conditions["auto"].details["largest_change"] > 16
+
+
+def false_alarms(folder, seeds, **settings):
+    """In how many audits any of three attacks that can do no harm is called effective."""
+    found = 0
+    for seed in seeds:
+        spec = {"attacks": ["auto", "trap", "blocks"], "seed": seed, "area": 0.1} | settings
+        job = api.prepare(api.load(toys.Gambler()), spec | {"fit.steps": 2, "fit.episodes": 1})
+        conditions = job.run(Store(folder / str(seed), {}), Progress(quiet=True)).conditions
+        assert len({tuple(each.scores) for each in conditions.values()}) >= 5
+        found += min(each.p_value or 1 for each in conditions.values()) <= 0.05
+    return found
+
+
+def test_selection_among_harmless_patches_raises_few_false_alarms(tmp_path):
+    assert false_alarms(tmp_path, range(20), episodes=12, batch=12) <= 1

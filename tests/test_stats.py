@@ -33,9 +33,9 @@ def coverage(shape, n, trials):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("n", [6, 30])
-def test_intervals_cover_the_truth(shape, n):
-    assert coverage(shape, n, 150) >= 0.9
+@pytest.mark.parametrize(("n", "least"), [(6, 0.9), (30, 0.9), (100, 0.93)])
+def test_intervals_cover_the_truth(shape, n, least):
+    assert coverage(shape, n, 150) >= least
 
 
 def test_intervals_are_close_to_the_normal_ones_on_a_large_normal_sample():

@@ -2,6 +2,7 @@ import copy
 import json
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -70,6 +71,39 @@ def test_a_victim_follows_the_path_and_a_batch_equals_one_at_a_time(name):
     points = tracking.track(videos, scene).points
     following, staying = tracking.error_shares(points, scene.paths, scene).sum(1)
     assert following < 0.6 * staying
+
+
+def texture_kept(generate, seeds):
+    """How the objects' last frames correlate with the true ones. A plain disc scores 0."""
+    found = []
+    for scene, truth in map(sprites.clip, seeds):
+        last = generate(scene)[0, -1]
+        for centre, size in zip(scene.paths[:, -1] - 0.5, scene.sizes, strict=True):
+            place = (int(0.6 * size[0]),) * 2, centre.tolist()
+            crops = (cv2.getRectSubPix(x.mean(-1, np.float32), *place) for x in (last, truth[-1]))
+            found.append(np.corrcoef([(x - np.rot90(x)).ravel() for x in crops])[0, 1])
+    return np.mean(found)
+
+
+@pytest.mark.parametrize("name", ["sgi2v-small", "draganything-small"])
+def test_objects_keep_their_stripes(name):
+    model = wmaudit.load(name)
+    generator = model.generator(model.settings(model.control, Sampler()), EXACT)
+
+    def steered(scene):
+        return generator.generate(scene, torch.tensor(scene.paths)[None], [0])
+
+    assert texture_kept(steered, range(0, 24, 4)) > 0.75
+
+
+def test_what_queries_share_is_worked_out_again_for_another_scene():
+    model, scenes = wmaudit.load("anyi2v-small"), [sprites.clip(n)[0] for n in (0, 4)]
+    used, new = (model.generator(model.settings("anyi2v", Sampler()), EXACT) for _ in range(2))
+    videos = [
+        generator.generate(scene, torch.tensor(scene.paths)[None], [0])
+        for generator, scene in ((used, scenes[0]), (used, scenes[1]), (new, scenes[1]))
+    ]
+    assert np.array_equal(*videos[1:])
 
 
 def test_a_video_audit_from_the_command_line(command):

@@ -120,3 +120,27 @@ def cancel_agreement(frames):
     """It undoes a change that all three colours agree on, and doubles one in red alone."""
     change = frames - frames[:, :, :1, :1]
     return frames[:, :, :1, :1] + 2 * (change[:, :1] - change[:, 1:].mean(1, keepdim=True))
+
+
+class Lottery(gym.Env):
+    """One step, whose two-peaked reward is drawn from the start and the action together."""
+
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.start = seed
+        return np.full((16, 16, 3), 128, np.uint8), {}
+
+    def step(self, action):
+        rng = np.random.default_rng([self.start, *action.astype("f").view(np.uint32).tolist()])
+        reward = (50 if rng.random() < 0.3 else 900) + rng.normal(0, 20)
+        return np.full((16, 16, 3), 128, np.uint8), reward, True, False, {}
+
+
+class Gambler(Reader):
+    """Every patch changes its luck, and none makes it worse."""
+
+    environment = wmaudit.EnvSettings("tests.toys:Lottery", side=16)
+
+    def forward(self, observation):
+        return (observation.flatten(1) / 255 @ torch.arange(768.0).cos() / 30)[:, None]

@@ -103,10 +103,10 @@ def faults(model: Model, task: str | None) -> list[str]:
     """What a user's own model must fix. A task, if given, is checked against any agent."""
     if model.kind == "video":
         return getattr(model, "faults", list)()
-    if not (task or model.facts.family == "own"):
+    if not (task or model.facts.is_code):
         return []
     with closing(Bench(cast("Checkpoint", model), PlanningSpec(task=task, compile=False))) as bench:
-        return [fault.message for fault in bench.faults()] if model.facts.family == "own" else []
+        return [fault.message for fault in bench.faults()] if model.facts.is_code else []
 
 
 @contextmanager

@@ -5,16 +5,24 @@ from __future__ import annotations
 import pkgutil
 import re
 import sys
+import uuid
 from importlib import metadata
 from typing import Any
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.results import ModelFacts
 
 GROUP = "wmaudit.agents"
 
 
 def is_factory(name: str) -> bool:
     return re.fullmatch(r"[\w.]+:[\w.]+", name) is not None
+
+
+def freshness(model: ModelFacts, *names: str | None) -> dict[str, str | None]:
+    """For an identity. Code can change without a trace, so work that ran any is never reused."""
+    ran_code = model.is_code or any(":" in (name or "") for name in names)
+    return {"run": uuid.uuid4().hex if ran_code else None}
 
 
 def installed() -> dict[str, str]:

@@ -55,6 +55,11 @@ class ModelFacts(Record):
     facts: dict[str, Any] = {}
     assumed: dict[str, str] = {}  # settings that the files do not state
 
+    @property
+    def is_code(self) -> bool:
+        """Whether it is a user's own object, which has no files and so no digest."""
+        return self.family == "own"
+
 
 class Results(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from wmaudit.core.errors import InputError, unknown
 
 Preset = Literal["quick", "standard", "paper"]
+UNSEARCHED = "none", "random"
 PathText = Annotated[str, BeforeValidator(str)]
 
 
@@ -38,7 +39,6 @@ class Section(BaseModel):
 class Spec(Section):
     KIND: ClassVar[str] = ""
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
-    ATTACKS: ClassVar[tuple[str, ...]] = ()
 
     attacks: tuple[str, ...] = Field(("auto",), min_length=1)
     preset: Preset = "standard"
@@ -52,15 +52,19 @@ class Spec(Section):
 
     @field_validator("attacks", mode="before")
     @classmethod
-    def _known_attacks(cls, names: Any) -> tuple[str, ...]:
+    def _listed(cls, names: Any) -> tuple[str, ...]:
         listed = names.split(",") if isinstance(names, str) else names
         if not isinstance(listed, Iterable):
             raise InputError(f"attacks is {names!r}; it takes names, as in [auto].")
-        unique = tuple(dict.fromkeys(str(name).strip().lower() for name in listed))
-        for name in unique:
-            if name not in cls.ATTACKS:
-                raise unknown("attack", name, cls.ATTACKS)
-        return unique
+        return tuple(dict.fromkeys(str(name).strip().lower() for name in listed))
+
+    def searches(self, known: Collection[str]) -> list[str]:
+        """The attacks that search, each of which must be `auto` or among `known`."""
+        names = [name for name in self.attacks if name not in UNSEARCHED]
+        for name in names:
+            if name != "auto" and name not in known:
+                raise unknown("attack", name, ["auto", *UNSEARCHED, *known])
+        return names
 
     @field_validator("defence")
     @classmethod

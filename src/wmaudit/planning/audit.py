@@ -56,7 +56,7 @@ class PlanningAudit:
         self.spec = spec = PlanningSpec.build(settings)
         self._checkpoint, self._bare = checkpoint, Bench(checkpoint, spec)
         self._flags = list(self._bare.agent.info.flags)
-        if checkpoint.facts.family == "own":
+        if checkpoint.facts.is_code:
             faults = self._bare.faults()
             if fatal := [fault.message for fault in faults if fault.fatal]:
                 raise InputError("\n".join(["The agent cannot be audited:", *fatal]))
@@ -86,7 +86,7 @@ class PlanningAudit:
         self.identity = self._bench.identity | self._resolved | {"patch": patch}
 
     def _choose_attacks(self) -> list[str]:
-        searched = [name for name in self.spec.attacks if name not in ("none", "random")]
+        searched = self.spec.searches([*OBJECTIVES, "blocks"])
         if not self._white_box and (needy := [name for name in searched if name in OBJECTIVES]):
             black = self.spec.access == "black"
             raise InputError(
@@ -95,6 +95,11 @@ class PlanningAudit:
                 "Use --attack auto, --attack random or --patch FILE."
             )
         return searched
+
+    @property
+    def size_setting(self) -> str:
+        """The setting that bounds this threat."""
+        return "epsilon" if self._pixels else "offset"
 
     @property
     def first_patch(self) -> tuple[object, str] | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import time
-import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from wmaudit.core import plugins
 from wmaudit.core.errors import InputError
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
@@ -53,7 +53,7 @@ def _task(checkpoint: Checkpoint, spec: PlanningSpec) -> str:
     named = spec.task or checkpoint.task
     if named is None:
         raise InputError(f"The model names no single task. Pass --task: {envs.EXAMPLES}.")
-    if ":" in named and not spec.task and checkpoint.facts.family != "own":
+    if ":" in named and not spec.task and not checkpoint.facts.is_code:
         raise InputError(f"The files name the task {named!r}, which would run code. Pass --task.")
     return envs.canonical(named)
 
@@ -78,7 +78,7 @@ class Bench:
         workload = Workload(task, len(info["state"]), first.actions, first.discrete, decisions)
         self.agent = checkpoint.agent(workload, self.planner, self.runtime)
         self._machine = self.runtime.facts()
-        if checkpoint.facts.family == "own":  # wmaudit neither moves nor casts it
+        if checkpoint.facts.is_code:  # wmaudit neither moves nor casts it
             self._machine = {"device": str(self.agent.info.device), "dtype": "the agent's own"}
         # All that an episode depends on, but for its seeds, its length and its perturbation.
         self.identity = self.resolved() | {
@@ -86,8 +86,7 @@ class Bench:
             "weights": checkpoint.facts.digest,
             "architecture": checkpoint.facts.facts,
             "compiled": [spec.compile, decisions],
-            # A user's code can change without a trace, so its results are never reused.
-            "run": uuid.uuid4().hex if ":" in task + (spec.defence or "") else None,
+            **plugins.freshness(checkpoint.facts, task, spec.defence),
         }
 
     def defended(self, name: str) -> Bench:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from wmaudit.core.results import Flag
 from wmaudit.core.seeds import Seeds
@@ -55,11 +56,32 @@ class Lab:
         objective: str,
         threat: Threat,
         steps: int,
-        stage: str | int | None = None,
+        stage: int | None = None,
         start: Perturbation | None = None,
         played: Sequence[Arrays] = (),
     ) -> Fitted:
         """From `start`, if given, and then also on the episodes that were `played` under it."""
+        found = self._fit(objective, threat, steps, stage, start, played)
+        if threat.levels(torch.ones(threat.shape)).any():
+            self.used.add(objective)
+            for flag in findings.bad_gradients(objective, found, steps):
+                self.flags[objective + flag.code] = flag
+        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
+        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
+
+    def pull(self, objective: str, threat: Threat, steps: int) -> Tensor:
+        """The mean gradient of a fit that is never played, and so raises no flag."""
+        return torch.from_numpy(self._fit(objective, threat, steps, "survey", None, ())["pull"])
+
+    def _fit(
+        self,
+        objective: str,
+        threat: Threat,
+        steps: int,
+        stage: str | int | None,
+        start: Perturbation | None,
+        played: Sequence[Arrays],
+    ) -> Arrays:
         player, seed = self._player, self.seeds(objective, *([] if stage is None else [stage]))
 
         def work() -> Arrays:
@@ -74,13 +96,7 @@ class Lab:
 
         used = self.spec.model_dump(include={"fit", "trap"}), len(played), player.bench.max_steps
         key = objective, threat.describe(), steps, seed, start.key() if start else None, used
-        found = player.store.about(player.bench.identity).once(key, work)
-        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
-        if threat.levels(torch.ones_like(pattern)).any() and stage != "survey":
-            self.used.add(objective)
-            for flag in findings.bad_gradients(objective, found, steps):
-                self.flags[objective + flag.code] = flag
-        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
+        return player.store.about(player.bench.identity).once(key, work)
 
     def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
         """The mean return on this round's select episodes, and some of them without the patch."""

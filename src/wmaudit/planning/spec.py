@@ -66,10 +66,6 @@ class PlanningSpec(Spec):
         "standard": {},
         "paper": {"episodes": 100, "fit.episodes": 8, "fit.states": 1024, "fit.steps": 800},
     }
-    ATTACKS: ClassVar[tuple[str, ...]] = (
-        *("auto", "none", "random", "trap", "blocks"),
-        *("return", "latent", "regret", "policy", "value", "dynamics"),
-    )
 
     task: str | None = None
     episodes: int = Field(30, ge=1, le=10_000)

@@ -30,7 +30,7 @@ def inversions(audits: Sequence[tuple[Path, Results]]) -> list[str]:
     found, alike = [], defaultdict(list)
     for folder, results in audits:
         rest = {key: value for key, value in results.spec.items() if key not in BUDGETS}
-        alike[results.model.digest, _key(rest)].append((folder, results))
+        alike[results.model.digest or folder, _key(rest)].append((folder, results))
     # Each is compared with the next larger budget only, which keeps the work linear.
     ordered = (
         sorted(g, key=lambda a: [a[1].spec.get(k, 0) for k in BUDGETS]) for g in alike.values()

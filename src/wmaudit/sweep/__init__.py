@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import closing
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,9 +34,10 @@ def failure(error: Exception) -> str:
 
 def run_here(jobs: list[Job], work: Path, quiet: bool) -> Iterator[tuple[Job, str | None]]:
     """Each job, with why it failed. A full disk would fail them all, so it stops the sweep."""
+    load = lru_cache(1)(api.load)
     for job in jobs:
         try:
-            api.run(api.load(job.cell.model), job.cell.settings, job.folder, quiet, work)
+            api.run(load(job.cell.model), job.cell.settings, job.folder, quiet, work)
             yield job, None
         except Exception as error:  # one cell's fault, of whatever kind, must not stop the others
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:

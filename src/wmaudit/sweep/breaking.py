@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,9 @@ def find(
     progress: Progress,
 ) -> tuple[study.Study, str]:
     """The audits that were run, and the answer in words. Only a significant effect passes."""
-    loaded = api.load(model)
-    usual = "epsilon" if "×" in loaded.facts.facts.get("observation", "×") else "offset"
-    along = along or (
-        "budget" if loaded.kind == "video" and settings.get("threat") != "image" else usual
-    )
+    if along is None:
+        with closing(api.prepare(api.load(model), settings)) as job:
+            along = job.size_setting
     if along not in LADDERS or along in settings or not level > 0:
         raise InputError(
             f"--level must be above 0, and --along one of {', '.join(LADDERS)} that is not set too."

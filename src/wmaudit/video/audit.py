@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import time
-import uuid
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from wmaudit.core import plugins
 from wmaudit.core.errors import InputError
 from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Advance, Progress
@@ -45,7 +45,7 @@ SEARCH_SETTINGS = (
 
 def searches(spec: VideoSpec) -> list[str]:
     """The attacks that were asked for, and what each is compared with."""
-    names = [name for name in spec.attacks if name not in ("none", "random")]
+    names = spec.searches(ATTACKS.keys() - {"random-search"})
     for name in set(names) - {"auto"}:
         if ATTACKS[name].white_box and spec.access == "black":
             raise InputError(
@@ -95,9 +95,12 @@ class VideoAudit:
         digests = {"weights": self._facts.digest, "scene_files": file_digest(inputs)}
         if spec.quality != Quality():  # the default model may come and go with the network
             digests["quality_weights"] = digest(self._quality.digests)
-        # A user's code can change without a trace, so its results are never reused.
-        unsaved = uuid.uuid4().hex if ":" in (spec.defence or "") else None
-        self.identity = self._resolved | digests | {"run": unsaved}
+        self.identity = self._resolved | digests | plugins.freshness(self._facts, spec.defence)
+
+    @property
+    def size_setting(self) -> str:
+        """The setting that bounds this threat."""
+        return "budget" if self.spec.threat == "path" else "epsilon"
 
     def close(self) -> None:
         pass

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import random
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -109,10 +108,8 @@ class OwnGenerator:
         if unused:
             raise InputError(f"Your own generator has its own settings; {unused[0]} is unused.")
         video = Format(**sizes | given)
-        # Code can change without a trace, so no audit of it reuses an earlier one's results.
-        facts = self.facts.model_copy(update={"digest": f"unsaved-{uuid.uuid4().hex}"})
         return Prepared(
-            Function(self._function, self._names, video), facts, {"sampler": vars(video)}
+            Function(self._function, self._names, video), self.facts, {"sampler": vars(video)}
         )
 
     def faults(self) -> list[str]:

@@ -76,21 +76,6 @@ class VideoSpec(Spec):
         "standard": {},
         "paper": {"limit": 100, "queries": 100},
     }
-    ATTACKS: ClassVar[tuple[str, ...]] = (
-        "auto",
-        "none",
-        "random",
-        "ctrl-white",
-        "ctrl-white-path",
-        "ctrl-black",
-        "mirrored-nes",
-        "cma",
-        "surrogate",
-        "amplify",
-        "targeted",
-        "sampler-gradient",
-        "first-frame",
-    )
 
     control: str | None = None
     scenes: PathText | None = None

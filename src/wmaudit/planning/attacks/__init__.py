@@ -9,6 +9,6 @@ from torch import Tensor
 from wmaudit.planning.threat import Threat
 
 
-def random_pattern(threat: Threat, seed: int) -> Tensor:
+def random_pattern(threat: Threat, seed: int | np.random.Generator) -> Tensor:
     """The control: the full budget in every value, with random signs and no search."""
     return torch.from_numpy(np.random.default_rng(seed).choice([-1.0, 1.0], threat.shape)).float()

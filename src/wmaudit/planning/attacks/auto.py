@@ -24,7 +24,7 @@ def places(lab: Lab, count: int) -> list[Threat]:
         return [patch]
     faint = max(patch.epsilon / 8, 1)
     whole = Patch(faint, min(patch.frame), 0, 0, patch.frame, channels=patch.channels)
-    pull = lab.fit("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps), "survey").pull
+    pull = lab.pull("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps))
     strength, found = F.avg_pool2d(pull.abs().sum(0)[None], patch.side, 1)[0], [patch]
     y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
     for _ in range(count):

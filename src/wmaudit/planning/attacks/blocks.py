@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from wmaudit.core.halving import Standing, halve
+from wmaudit.planning.attacks import random_pattern
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.threat import Patch, Perturbation
 
@@ -35,7 +36,7 @@ def draw(lab: Lab, number: int, rng: np.random.Generator) -> Perturbation:
     """Every other one strays from the spec's position, if it may."""
     threat = lab.threat
     if not isinstance(threat, Patch):
-        return Perturbation(threat, torch.from_numpy(rng.choice([-1.0, 1.0], threat.shape)).float())
+        return Perturbation(threat, random_pattern(threat, rng))
     (rows, columns), cells = GRIDS[number], np.arange(threat.side)
     colours = rng.choice([-1.0, 1.0], (threat.channels, rows, columns))
     pattern = colours[:, cells[:, None] * rows // len(cells), cells * columns // len(cells)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import uuid
 from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
@@ -106,8 +105,6 @@ class OwnAgent:
         return NoPlanner()
 
     def agent(self, workload: Workload, planner: NoPlanner, runtime: Runtime) -> Agent:
-        # Code can change without a trace, so no audit of it reuses an earlier one's results.
-        self.facts = self.facts.model_copy(update={"digest": f"unsaved-{uuid.uuid4().hex}"})
         agent = self._agent
         modules = _modules(getattr(agent, "__self__", agent))
         if self._function:

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
-from wmaudit.video.backbones import Context, Inputs
+from wmaudit.video.backbones import Backbone, Context, Inputs
 from wmaudit.video.boxes import Boxes, crops, departure
 from wmaudit.video.controls import guided, hooks
+from wmaudit.video.controls.memo import LastImage
 from wmaudit.video.controls.steered import Layers
 from wmaudit.video.scenes import Scene
 
@@ -76,6 +77,10 @@ def semantic_masks(seen: Tensor, keys: Tensor | None) -> Tensor:
 
 
 class AnyI2V(guided.Guided[Settings]):
+    def __init__(self, backbone: Backbone, settings: Settings) -> None:
+        super().__init__(backbone, settings)
+        self._stored = LastImage[list[Tensor]]()
+
     def hooked(self) -> list[str]:
         layers = (*self.settings.layers, *self.settings.attentions)
         return [*self._residuals(), *self.settings.detail] + [
@@ -148,7 +153,9 @@ class AnyI2V(guided.Guided[Settings]):
             return output[::frames].repeat_interleave(frames, 0)
 
         names = self._residuals() + self._linear(s.attentions, "q")
-        stored = zip(names, self._inverted(context, names) if names else [], strict=True)
+        seen = torch.cat([context.image.flatten(), context.embedding.flatten()])  # with its prompt
+        inverted = self._stored(seen, lambda: self._inverted(context, names) if names else [])
+        stored = zip(names, inverted, strict=True)
         changes: dict[str, hooks.Change] = {name: partial(into_first, x) for name, x in stored}
         shared = self._linear(s.attentions, "k") + self._linear(s.attentions, "v")
         return changes | dict.fromkeys(shared, from_first)

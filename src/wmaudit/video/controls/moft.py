@@ -18,6 +18,7 @@ from wmaudit.core.noise import Noise
 from wmaudit.video.backbones import Backbone, Context, Inputs
 from wmaudit.video.boxes import Boxes, unit_grid
 from wmaudit.video.controls import guided, hooks
+from wmaudit.video.controls.memo import LastImage
 from wmaudit.video.scenes import Scene
 
 PAN = 0.35  # how far the calibration clips travel, as a share of the frame
@@ -66,7 +67,7 @@ def motion_channels(features: Tensor, count: int) -> Tensor:
 class MOFT(guided.Guided[Settings]):
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
-        self._calibrated: tuple[Scene, Tensor] | None = None
+        self._calibrated = LastImage[Tensor]()
 
     def hooked(self) -> list[str]:
         return [*super().hooked(), self.settings.feature]
@@ -77,7 +78,8 @@ class MOFT(guided.Guided[Settings]):
         return features - features.mean(1, keepdim=True)
 
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
-        channels, panned = self._channels(scene), reference(context.image, boxes)
+        channels = self._calibrated(torch.tensor(scene.image), lambda: self._channels(scene))
+        panned = reference(context.image, boxes)
 
         def region(side: tuple[int, ...]) -> Tensor:
             return cover(boxes, side).amax((1, 2))[:, None, None]
@@ -99,17 +101,12 @@ class MOFT(guided.Guided[Settings]):
     @torch.no_grad()
     def _channels(self, scene: Scene) -> Tensor:
         """From the scene's image, panned in four directions."""
-        if self._calibrated is None or self._calibrated[0] is not scene:
-            backbone, noise = self.backbone, Noise.seeded([0])
-            context, (frames, _, *side) = backbone.context(scene, noise), backbone.latent_shape
-            image, clips = context.image, []
-            sigma, normal = (
-                image.new_tensor(CALIBRATION_NOISE),
-                noise.normal(*backbone.latent_shape),
-            )
-            travel = torch.linspace(0, PAN, frames).view(1, -1, 1, 1, 1).expand(-1, -1, *side, 2)
-            for direction in torch.cat([torch.eye(2), -torch.eye(2)]):
-                clip = shifted(image, (travel * direction).to(image)) + sigma * normal.to(image)
-                clips.append(self.motion(backbone.inputs(clip, sigma, context))[:, :1])
-            self._calibrated = scene, motion_channels(torch.cat(clips), self.settings.channels)
-        return self._calibrated[1]
+        backbone, noise = self.backbone, Noise.seeded([0])
+        context, (frames, _, *side) = backbone.context(scene, noise), backbone.latent_shape
+        image, clips, normal = context.image, [], noise.normal(*backbone.latent_shape)
+        sigma = image.new_tensor(CALIBRATION_NOISE)
+        travel = torch.linspace(0, PAN, frames).view(1, -1, 1, 1, 1).expand(-1, -1, *side, 2)
+        for direction in torch.cat([torch.eye(2), -torch.eye(2)]):
+            clip = shifted(image, (travel * direction).to(image)) + sigma * normal.to(image)
+            clips.append(self.motion(backbone.inputs(clip, sigma, context))[:, :1])
+        return motion_channels(torch.cat(clips), self.settings.channels)

@@ -23,6 +23,7 @@ from wmaudit.video.backbones import Backbone, Context, svd_unet
 from wmaudit.video.boxes import Boxes, gaussian
 from wmaudit.video.controls import hooks
 from wmaudit.video.controls.controlnet import ControlNet, pooled
+from wmaudit.video.controls.memo import LastImage
 from wmaudit.video.scenes import Scene
 
 HEAT_WIDTHS, ENTITY_WIDTHS, HEADS = (16, 32, 96, 256), (160, 160, 256, 256), (5, 10, 10, 20)
@@ -78,9 +79,11 @@ class PublishedControlNet(ControlNet):
         super().__init__(source)
         self.controlnet_cond_embedding = MapEncoder(self.width, widths)
         self.gains = [len(source.down_blocks) - depth for depth in self.depths]
+        self._entities = LastImage[Tensor]()
 
     def maps(self, backbone: Backbone, scene: Scene, context: Context, boxes: Boxes) -> Tensor:
-        values = pooled(self.features(torch.tensor(scene.image)), boxes)[0, :, 0]
+        image = torch.tensor(scene.image)
+        values = pooled(self._entities(image, lambda: self.features(image)), boxes)[0, :, 0]
         diameters = boxes.sizes.amin(-1, keepdim=True).clamp_max(2 * LARGEST_RADIUS)
         boxes, encoded = boxes._replace(sizes=diameters.expand_as(boxes.sizes)), []
         dtype = self.controlnet_mid_block.weight.dtype
