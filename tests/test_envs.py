@@ -1,10 +1,19 @@
+from contextlib import closing
+
 import ale_py
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
+import wmaudit
 from wmaudit import EnvSettings, InputError
+from wmaudit.core.seeds import Seeds
 from wmaudit.planning import envs
+from wmaudit.planning.bench import Bench, episode_seeds
+from wmaudit.planning.envs.threaded import OnThread
+from wmaudit.planning.rollout import Recording
+from wmaudit.planning.spec import PlanningSpec
 
 
 def play(env, seed, actions):
@@ -124,3 +133,17 @@ def test_tasks_by_the_names_that_people_type(typed, task, actions):
 def test_bad_environments_are_refused_with_the_cause(task, cause):
     with pytest.raises(InputError, match=cause):
         envs.make(EnvSettings(envs.canonical(task)))
+
+
+def test_episodes_that_render_side_by_side_are_those_of_one_thread():
+    played, before = [], torch.get_num_threads()
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        with closing(Bench(wmaudit.load("dreamerv3-walker-walk"), PlanningSpec())) as bench:
+            bench.agent.act = lambda state, noise: (noise.uniform(6), state)
+            seeds = episode_seeds(Seeds(0, "test"), 3)
+            played.append(bench.run(seeds, record=Recording(3), steps=5))
+            assert isinstance(bench._more[0], OnThread) == (threads > 1)
+    torch.set_num_threads(before)
+    for key in played[0].keys() - {"seconds"}:
+        assert np.array_equal(played[0][key], played[1][key])

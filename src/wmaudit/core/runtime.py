@@ -81,11 +81,11 @@ class Kernel:
 
     def _run(self, *arguments: Any) -> Tensor:
         if self._compiled is not None:
-            from torch._dynamo.exc import BackendCompilerFailed, FailOnRecompileLimitHit
+            from torch._dynamo.exc import FailOnRecompileLimitHit, ShortenTraceback
 
-            try:
+            try:  # a failing compiler, a missing Triton and an old card all raise the first kind
                 return self._compiled(*arguments)
-            except (BackendCompilerFailed, FailOnRecompileLimitHit) as error:
+            except (ShortenTraceback, FailOnRecompileLimitHit) as error:
                 log.warning("Running uncompiled: %s", str(error).partition("\n")[0])
                 self._compiled = None
         return self._function(*arguments)

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.planning import checks, defences, envs
 from wmaudit.planning.checkpoint import Checkpoint, Workload
+from wmaudit.planning.envs.threaded import OnThread
 from wmaudit.planning.rollout import (
     NOTHING,
     EpisodeSeeds,
@@ -28,6 +29,9 @@ from wmaudit.planning.rollout import (
 )
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation
+
+if TYPE_CHECKING:
+    from wmaudit.planning.envs.base import Env
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 50}
@@ -68,8 +72,9 @@ class Bench:
             raise InputError(f"The action repeat is {self.settings.repeat}; it must be at least 1.")
         self.planner = checkpoint.planner(spec.planner)
         self.batch = spec.batch or BATCH[self.runtime.device.type]
-        first = envs.make(self.settings)
-        self._envs, self.whole, self.whole_steps = [first], first.max_decisions, first.steps
+        self._first = first = envs.make(self.settings)
+        self._more: list[Env | OnThread] = []
+        self.whole, self.whole_steps = first.max_decisions, first.steps
         self.short = min(-(-self.whole // QUICK_SHARE), QUICK_MOST)
         quick = self.short if spec.preset == "quick" else None
         self.max_steps = min(spec.max_steps or quick or self.whole, self.whole)
@@ -99,10 +104,10 @@ class Bench:
     def faults(self) -> list[checks.Fault]:
         """Of the agent, on two real observations."""
         info = self.agent.info
-        seen, extras = zip(*(self._envs[0].reset(seed=n) for n in (0, 1)), strict=True)
+        seen, extras = zip(*(self._first.reset(seed=n) for n in (0, 1)), strict=True)
         stack = torch.cat([to_tensor(np.stack(seen), info.device)] * info.stack, 1)
         vectors = to_tensor(np.stack([extra["state"] for extra in extras]), info.device)
-        return checks.check(self.agent, checks.Sample(stack, vectors, self._envs[0].actions))
+        return checks.check(self.agent, checks.Sample(stack, vectors, self._first.actions))
 
     def resolved(self) -> dict[str, Any]:
         """The settings that the spec left to the checkpoint or the machine."""
@@ -123,10 +128,18 @@ class Bench:
         steps: int | None = None,
     ) -> Arrays:
         """One batch. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
-        self._envs += [envs.make(self.settings) for _ in range(len(seeds) - len(self._envs))]
+        make = OnThread if self._first.threaded and torch.get_num_threads() > 1 else envs.make
+        while len(self._more) < len(seeds) - 1:
+            self._more.append(make(self.settings))
         started = time.perf_counter()
         episodes = run_episodes(
-            self.agent, self._envs, seeds, steps or self.max_steps, perturb, record, advance
+            self.agent,
+            [self._first, *self._more],
+            seeds,
+            steps or self.max_steps,
+            perturb,
+            record,
+            advance,
         )
         arrays = {
             "scores": np.array([episode.score for episode in episodes]),
@@ -153,5 +166,5 @@ class Bench:
         return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), recordings(played)[0]
 
     def close(self) -> None:
-        for env in self._envs:
+        for env in (self._first, *self._more):
             env.close()

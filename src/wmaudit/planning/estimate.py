@@ -20,14 +20,16 @@ def seconds(
     """With what they are for. Episodes that end early make it an overestimate."""
     spec, fit, trials = lab.spec, lab.spec.fit, 0
     unaware = bool(spec.defence and searches and white_box)
-    fits: float = unaware + sum(name in OBJECTIVES for name in searches)
+    ranking = fit.steps * (unaware + sum(name in OBJECTIVES for name in searches))
+    steps = {"trap": ranking, "policy": 0}  # these two stand for the long and the short objectives
     for name in set(searches) - set(OBJECTIVES):
         fitted = white_box and name == "auto"
-        rounds = fields(len(auto.ENTRANTS if fitted else blocks.GRIDS))
+        rounds = fields(len(auto.entrants(lab) if fitted else blocks.GRIDS))
         trials += sum(size * trial_episodes(spec, n) for n, size in enumerate(rounds))
-        fits += fitted * sum(rounds) / auto.STAGES
+        steps["policy"] += fitted * sum(size * auto.steps(lab, n) for n, size in enumerate(rounds))
+    fits = any(steps.values())
     episodes = (conditions + bool(spec.defence) + unaware) * spec.episodes
-    episodes += fit.episodes * (bool(fits) + unaware)
+    episodes += fit.episodes * (fits + unaware)
     each, played = bench.time_decision(episode_seeds(lab.seeds, min(bench.batch, spec.episodes)))
     total = each * (episodes * bench.max_steps + trials * min(bench.short, bench.max_steps))
     if fits:
@@ -36,17 +38,18 @@ def seconds(
         moments = lab.moments([sample], 8)
         states = min(fit.states, fit.episodes * bench.max_steps)
         total += (time.perf_counter() - ticks[0]) / len(moments) * states
-        descend(
-            "trap",
-            moments,
-            lab.threat,
-            spec,
-            3,
-            0,
-            None,
-            lambda _: ticks.append(time.perf_counter()),
-        )
-        total += (ticks[-1] - ticks[-2]) * fit.steps * fits
+        for objective in filter(steps.get, steps):
+            descend(
+                objective,
+                moments,
+                lab.threat,
+                spec,
+                3,
+                0,
+                None,
+                lambda _: ticks.append(time.perf_counter()),
+            )
+            total += (ticks[-1] - ticks[-2]) * steps[objective]
     return (
         total,
         f"{episodes + trials} episodes of up to {bench.max_steps} decisions, if none ends early",

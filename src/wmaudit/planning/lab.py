@@ -33,6 +33,7 @@ class Lab:
     def __init__(self, player: Player, spec: PlanningSpec, threat: Threat, movable: bool) -> None:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
         self.seeds = Seeds(spec.seed, "fit")
+        self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
         self.episodes = 0  # played in trials so far
         self.used: set[str] = set()  # the objectives that were fitted
         self.flags: dict[str, Flag] = {}

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from wmaudit.planning.agent import Agent, select
 
 if TYPE_CHECKING:
     from wmaudit.planning.envs.base import Env
+    from wmaudit.planning.envs.threaded import OnThread
 
 RECORDED_STEPS = 1000
 
@@ -53,19 +53,10 @@ def to_tensor(frames: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.movedim(-1, -3).contiguous() if frames.dtype == np.uint8 else tensor).float()
 
 
-def step_all(envs: Sequence[Env], actions: np.ndarray) -> list[tuple[Any, ...]]:
-    """Rendering takes most of a step, so frames are drawn side by side where that is safe."""
-    threads = min(len(envs), torch.get_num_threads()) if envs[0].threaded else 1
-    if threads == 1:
-        return [env.step(action) for env, action in zip(envs, actions, strict=True)]
-    with ThreadPoolExecutor(threads + 1) as pool:  # one more, to fill the others' waits
-        return list(pool.map(lambda env, action: env.step(action), envs, actions))
-
-
 @torch.no_grad()
 def run_episodes(
     agent: Agent,
-    envs: Sequence[Env],
+    envs: Sequence[Env | OnThread],
     seeds: Sequence[EpisodeSeeds],
     max_steps: int,
     perturb: Callable[[Tensor, Noise], Tensor] | None = None,
@@ -96,7 +87,8 @@ def run_episodes(
         chosen = action.float().cpu().numpy()
         if not np.isfinite(chosen).all():
             raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
-        latest, going, stepped = [], [], step_all([envs[index] for index in running], chosen)
+        started = [envs[index].stepping(chosen[row]) for row, index in enumerate(running)]
+        latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]
             if index < record.episodes and step < RECORDED_STEPS:
@@ -104,7 +96,7 @@ def run_episodes(
                 episode.frames.append(seen.cpu().numpy())
                 episode.vectors.append(vectors[row])
                 episode.actions.append(chosen[row])
-            frame, reward, terminated, truncated, extra = stepped[row]
+            frame, reward, terminated, truncated, extra = started[row]()
             episode.score += float(reward)
             episode.decisions += 1
             if not (terminated or truncated):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -42,6 +44,12 @@ class EnvSettings:
     state: Literal["native", "sorted", "reward"] = "native"  # its entries' order, or that alone
     steps: int | None = None  # of the simulator, where an episode is cut
     atari: Atari | None = None
+
+
+def choose_renderer() -> None:
+    """One that needs no display. MuJoCo reads this when it is imported."""
+    if sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")
 
 
 def _suite(name: str) -> ModuleType:

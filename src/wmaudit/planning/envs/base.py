@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import cv2
@@ -19,7 +20,7 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
     Actions lie in [-1, 1]. Where the task is `discrete`, the largest entry is the one taken.
     """
 
-    threaded = False  # whether several are safe, and faster, when stepped on threads of their own
+    threaded = False  # whether several are safe, and faster, on threads of their own
 
     def __init__(self, settings: EnvSettings, actions: int, discrete: bool, steps: int) -> None:
         self.settings, self.actions, self.discrete = settings, actions, discrete
@@ -61,6 +62,10 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
                 break
         observation, info = self._observe(total)
         return observation, total, terminated, truncated and not terminated, info
+
+    def stepping(self, action: np.ndarray) -> Callable[[], tuple[Any, ...]]:
+        """What to call for the result of a step, which an environment on a thread starts now."""
+        return partial(self.step, action)
 
     def scaled(self, action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """From [-1, 1] to the task's range, where that is bounded."""

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from wmaudit.core.errors import InputError, unknown
-from wmaudit.planning.envs import EnvSettings
+from wmaudit.planning.envs import EnvSettings, choose_renderer
 from wmaudit.planning.envs.base import Env
 
 SIMULATOR_STEPS = 1000  # per episode, in every benchmark task
@@ -25,14 +25,9 @@ RENDERER_FIX = (
 )
 
 
-def _choose_backend() -> None:
-    if sys.platform == "linux":
-        os.environ.setdefault("MUJOCO_GL", "egl")
-
-
 @functools.cache
 def _suite() -> ModuleType:
-    _choose_backend()
+    choose_renderer()
     try:
         from dm_control import suite
     except Exception as error:  # each GL backend fails to load in a way of its own
@@ -50,7 +45,7 @@ def _no_renderer(cause: str) -> InputError:
 @functools.cache
 def check_renderer() -> None:
     """Render a frame in a child process: a broken GL driver may abort, or fail again at exit."""
-    _choose_backend()
+    choose_renderer()
     probe = (
         "from dm_control import mujoco;"
         "mujoco.Physics.from_xml_string('<mujoco/>').render(8, 8); print('rendered')"
@@ -80,8 +75,8 @@ class Environment(Env):
         self._range = self._env.action_spec()
         super().__init__(settings, self._range.shape[0], False, SIMULATOR_STEPS)
         self._camera: Any = settings.side and self._open_camera(settings.side)
-        # dm_control gives each renderer a thread of its own, unless it is told not to.
-        self.threaded = bool(settings.side) and not os.getenv("DISABLE_RENDER_THREAD_OFFLOADING")
+        # A window, which GLFW needs, may only be opened on the main thread.
+        self.threaded = bool(settings.side) and os.getenv("MUJOCO_GL") in ("egl", "osmesa")
 
     def begin(self, seed: int) -> None:
         self._env.task.random.seed(seed)

@@ -10,7 +10,7 @@ import numpy as np
 
 from wmaudit.core import plugins
 from wmaudit.core.errors import InputError
-from wmaudit.planning.envs import EnvSettings
+from wmaudit.planning.envs import EnvSettings, choose_renderer
 from wmaudit.planning.envs.base import Env
 
 STEPS = 10_000  # where the environment states no limit
@@ -22,6 +22,7 @@ def canonical(name: str) -> str:
 
 
 def _open(settings: EnvSettings) -> Any:
+    choose_renderer()
     if plugins.is_factory(settings.task):
         return plugins.call(settings.task)
     rendered = {"render_mode": "rgb_array"} if settings.side else {}

@@ -144,7 +144,8 @@ class TDMPC2Checkpoint:
     def environment(self, task: str) -> EnvSettings:
         camera = 2 if task.startswith("dmc/quadruped") else 0
         side = IMAGE_SIDE if self.sizes.pixels else None
-        return EnvSettings(task, REPEAT, side, camera, shadows=self._config.shadows)
+        repeat = REPEAT if task.startswith("dmc/") else 1  # upstream repeats in its DMC wrapper
+        return EnvSettings(task, repeat, side, camera, shadows=self._config.shadows)
 
     def planner(self, overrides: Planner) -> mppi.Settings:
         c = self._config
