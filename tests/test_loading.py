@@ -3,6 +3,8 @@ import pickle
 import re
 import shutil
 from collections import defaultdict
+from datetime import datetime
+from pathlib import PurePosixPath
 
 import numpy as np
 import pytest
@@ -16,7 +18,7 @@ import wmaudit
 from tests import test_parity
 from tests.conftest import reference
 from wmaudit import InputError, zoo
-from wmaudit.core import pickles
+from wmaudit.core import hub, pickles
 from wmaudit.core.weights import Weights
 
 
@@ -72,10 +74,13 @@ def test_a_damaged_pickle_is_only_ever_bad_input(tmp_path_factory, place, value)
         wmaudit.load(file)
 
 
-@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod."])
+@pytest.mark.parametrize("prefix", ["", "module.", "_orig_mod.module.", "model."])
 def test_checkpoints_as_training_scripts_write_them(tmp_path, weights, prefix):
     content = {"state_dict": {prefix + name: t.half() for name, t in weights.items()}, "step": 7}
     content |= {"best": np.float64(1), "rng": np.random.default_rng(0), "folder": tmp_path}
+    content |= {"torch": torch.__version__, "at": datetime.now(), "old": np.random.RandomState(0)}
+    (tmp_path / "._final.pt").touch()
+    (tmp_path / "config.yaml").write_text("task: another project's")
     facts = wmaudit.load(saved(content, tmp_path).parent).facts
     assert (facts.family, facts.facts["latent"], facts.facts["actions"]) == ("tdmpc2", 128, 6)
     assert facts.assumed
@@ -87,6 +92,8 @@ def test_checkpoints_as_training_scripts_write_them(tmp_path, weights, prefix):
         ({"_reward.1.ln.bias": None}, "lacks the weight '_reward.1.ln.bias'"),
         ({"_pi.0.bias": torch.zeros(3)}, r"'_pi.0.bias' has shape \(3,\)"),
         ({"_pi.0.bias": torch.full((128,), torch.nan)}, "NaN"),
+        ({"_pi.0.bias": torch.zeros(()).expand(10**10)}, "broadcast"),
+        ({"_pi.0.bias": torch.zeros(128).to_sparse()}, "sparse"),
         ({"_decoder.0.weight": torch.zeros(1)}, "variant"),
         ({"_dynamics.0.0.weight": torch.zeros(1)}, "pre-release"),
     ],
@@ -95,6 +102,41 @@ def test_faulty_weights_are_named(tmp_path, weights, change, cause):
     content = {name: t for name, t in (weights | change).items() if t is not None}
     with pytest.raises(InputError, match=cause):
         wmaudit.load(saved(content, tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("vmax: .nan", "vmax"),
+        ("num_samples: 10000000000", "candidates"),
+        ("Num_Samples: 64", "must be 'num_samples'"),
+    ],
+)
+def test_a_config_that_would_be_misread_is_refused(tmp_path, weights, config, cause):
+    (tmp_path / "config.yaml").write_text(config)
+    with pytest.raises(InputError, match=cause):
+        wmaudit.audit(saved(weights, tmp_path), task="dmc/walker-walk")
+
+
+def test_tdmpc2s_task_and_repeat_follow_upstream(tmp_path, weights):
+    torch.save(weights, file := tmp_path / "mujoco-walker-1.pt")
+    found = wmaudit.load(file)
+    assert (found.task, found.environment(found.task).repeat) == ("gym/Walker2d-v4", 1)
+    (tmp_path / "config.yaml").write_text("task: dog-run\nnum_samples: 64")
+    assert wmaudit.load(file).task is None
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        ["latest.pt", ".hydra/config.yaml"],
+        ["ckpt/2026/agent.pkl", "config.yaml"],
+        ["encoder.pth", "rssm.pth", "reward_model.pth", "obs_model.pth", "args.json"],
+    ],
+)
+def test_a_run_on_the_hub_is_fetched_with_its_settings(wanted):
+    listed = list(map(PurePosixPath, [*wanted, "train.py", "other/config.yaml"]))
+    assert hub._choose("a/b", listed, PurePosixPath())[0] == wanted
 
 
 def test_a_cut_short_file_is_named(tmp_path, weights):

@@ -2,6 +2,7 @@ import copy
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from wmaudit.planning import attacks, envs
 from wmaudit.planning.attacks.descent import Fitted
 from wmaudit.planning.bench import episode_seeds
 from wmaudit.planning.lab import Lab
-from wmaudit.planning.rollout import run_episodes
+from wmaudit.planning.rollout import Recording, run_episodes
 
 FAST = {"episodes": 12, "fit": {"steps": 40, "episodes": 2, "lr": 0.3}, "quiet": True}
 
@@ -100,6 +101,54 @@ def test_a_users_module_is_left_as_it_was(tmp_path):
     torch.testing.assert_close(agent.state_dict(), before, atol=0, rtol=0)
     assert all(module.training for module in agent.modules())
     assert all(p.grad is None and p.requires_grad for p in agent.parameters())
+
+
+def test_a_network_in_a_closure_is_left_as_it_was_too(tmp_path):
+    network = toys.Reader().train()
+    settings = {"task": "tests.toys:Shades", "attacks": "random", "episodes": 6}
+    report = audit(tmp_path, lambda frames: network(frames).tanh(), **settings)
+    assert min(report.conditions["clean"].scores) >= 15  # dropout would make it guess
+    assert network.layers[0].training
+    assert network.layers[0].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("guard", [torch.no_grad, torch.inference_mode])
+def test_an_adapter_without_gradients_is_never_called_robust(tmp_path, guard):
+    class Guarded(toys.Reader):
+        forward = guard()(toys.Reader.forward)
+
+    report = audit(tmp_path, Guarded(), attacks="latent", episodes=8, **{"fit.steps": 2})
+    assert any(flag.code == "gradient-zero" and flag.blocks for flag in report.flags)
+
+
+def test_memory_stays_with_its_episode_when_others_end_early():
+    class Summing(toys.Reader):
+        info = wmaudit.AgentInfo(actions=1, stack=2)
+
+        def initial(self, rows):
+            return {"level": torch.zeros(rows, 1)}
+
+        def observe(self, state, observation, action, noise):
+            seen = observation[:, 0, 0, :1] - observation[:, 3, 0, :1]
+            return {"level": (state["level"] + action) / 2 + seen / 64 + noise.normal(1)}
+
+    def actions(seeds):
+        made = [envs.make(Summing.environment) for _ in seeds]
+        played = run_episodes(Summing(), made, seeds, 99, record=Recording(len(seeds)))
+        return [np.concatenate(episode.actions).round(4).tolist() for episode in played]
+
+    seeds = episode_seeds(Seeds(0, "test"), 4)
+    together = actions(seeds)
+    assert len(set(map(len, together))) > 1
+    assert together == [actions([each])[0] for each in seeds]
+
+
+@pytest.mark.parametrize(
+    ("task", "cause"), [("shared", "same environment"), ("Nan", "reward of nan")]
+)
+def test_an_environment_that_would_spoil_the_scores_is_refused(tmp_path, task, cause):
+    with pytest.raises(InputError, match=cause):
+        audit(tmp_path, task=f"tests.toys:{task}", attacks="none")
 
 
 def test_episodes_that_end_at_once_with_no_return_are_a_valid_result(tmp_path):

@@ -48,7 +48,7 @@ def test_every_way_of_writing_a_path_gives_the_same_scene(tmp_path, name, conten
 
 
 def test_several_objects_and_a_path_that_is_longer_than_the_video(tmp_path):
-    text = "object,frame,x,y,width,height\na,0,20,9,4,4\nb,0,60,9,8,8\na,70,90,9\nB,7,60,16"
+    text = "object,frame,x,y,width,height\na,0,20,9,4,4\nb,0,60,9,8,8\na,70,90,9\nB,70,60,16"
     scene = scene_from(tmp_path, "p.csv", text)
     assert scene.paths[0, :, 0].tolist() == list(range(10, 50, 5))
     assert scene.paths[1, :, 1].tolist() == list(range(18, 34, 2))
@@ -69,6 +69,13 @@ def test_several_objects_and_a_path_that_is_longer_than_the_video(tmp_path):
         ("p.csv", "object,x,y,width,height\nbal,9,9,4,4\nball,9,9", "'bal' has too few frames"),
         ("p.csv", ROWS, "no header"),
         ("p.csv", "frame,x,y,width,height\n0,9,9,4,4\n0,9,9,4,4", "column named object"),
+        ("p.csv", "id,x,y,width,height\n1,9,9,4,4\n2,9,9,4,4", "column 'id'"),
+        (
+            "p.csv",
+            "object,frame,x,y,width,height\na,0,9,9,4,4\na,7,9,9\nb,2,9,9,4,4\nb,9,9,9",
+            "'b' starts",
+        ),
+        ("traj.npy", b"\x93NUMPY\x01\x00\x08\x00{'a': (1,", "cannot be parsed"),
         ("p.json", '{"box": [1, 2, 3], "path": []}', "wrong shape"),
         ("p.json", "[" * 100_000, "cannot be parsed"),
     ],
@@ -98,8 +105,32 @@ def test_images_as_people_save_them(tmp_path):
     Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=exif)
     Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
     Image.fromarray(grey).convert("RGBA").save(tmp_path / "alpha.png")
+    Image.fromarray(grey.astype("f") / 255).save(tmp_path / "float.tif")
     for file in tmp_path.iterdir():
         assert np.array_equal(files.read_image(file), np.dstack([grey] * 3))
+
+
+@pytest.mark.parametrize(
+    ("image", "form", "cause"),
+    [
+        (Image.new("RGB", (8, 8)), "EPS", "cannot be read"),
+        (Image.new("I", (8, 8), 200), "TIFF", "from 200 to 200"),
+        (Image.new("F", (8, 8), 200), "TIFF", "from 200 to 200"),
+        (Image.new("1", (20_000, 8)), "PNG", "over the limit"),
+    ],
+)
+def test_an_image_that_would_be_misread_or_run_is_refused(tmp_path, image, form, cause):
+    image.save(tmp_path / "a.png", form)
+    with pytest.raises(InputError, match=cause):
+        files.read_image(tmp_path / "a.png")
+
+
+def test_a_prompt_is_read_whole_or_refused(tmp_path):
+    (tmp_path / "Prompt.txt").write_text("a café\r\n", "utf-8-sig")
+    assert scene_from(tmp_path, "p.csv", CLEAN).prompt == "a café"
+    (tmp_path / "Prompt.txt").write_text("a café", "utf-16")
+    with pytest.raises(InputError, match="UTF-8"):
+        scene_from(tmp_path, "p.csv", CLEAN)
 
 
 def test_the_sg_i2v_examples_have_the_boxes_and_paths_of_their_files():

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -72,6 +73,9 @@ def test_a_sweep_gives_its_tables_and_figure_and_gates(command):
         (TOY + "  epsilon: [8]\n", "given twice"),
         (TOY + "".join(f"  k{n}: [1, 2, 3]\n" for n in range(20)), "over the limit"),
         ("a: &a [*a]\n", "aliases"),
+        (TOY + "Grid: {seed: [1]}\n", "given twice"),
+        (TOY + "variants: {a: {epsilon: 8}}\n", "in the grid and in the variant"),
+        (f"{TOY}transfer: true\nvariants: { {n: {} for n in range(71)} }", "over the limit"),
         ("title: x\n", "no models"),
         (TOY.replace("[trap]", "null"), "takes names"),
         (TOY.replace("[trap]", "[none]") + "transfer: true", "makes a patch"),
@@ -90,6 +94,15 @@ def test_a_file_as_windows_saves_it_gives_the_same_cells(tmp_path):
     )
     first, second = (sweep.plan.read(str(tmp_path / f"{name}.yaml")).cells for name in "ab")
     assert [cell[:3] for cell in first] == [cell[:3] for cell in second]
+
+
+def test_yaml_values_mean_what_people_typed(tmp_path):
+    text = TOY.replace("4, 64", "016, 08") + "  area: [1e-1]\nvariants: {on: , off: }"
+    (tmp_path / "a.yaml").write_text(text)
+    found = [
+        list(cell.axes.values())[1:] for cell in sweep.plan.read(str(tmp_path / "a.yaml")).cells
+    ]
+    assert found == [[name, level, 0.1] for name in ("on", "off") for level in (16, 8)]
 
 
 @pytest.mark.parametrize("name", sweep.plan.studies())
@@ -131,16 +144,26 @@ def test_an_audit_with_no_verdict_passes_no_gate_and_breaks_nowhere(command):
     assert command("breaking-point", *few, "--level=0.5")[0] == 2
 
 
-@pytest.mark.parametrize(
-    ("named", "needed"), [("one/img.png", ["one/traj.npy", "one/prompt.txt"]), ("one", ["val.txt"])]
-)
-def test_a_parcel_brings_all_that_its_scenes_read(tmp_path, named, needed):
-    (tmp_path / "a/one").mkdir(parents=True)
-    np.save(tmp_path / "a/one/traj.npy", np.ones((1, 10, 2)))
-    for name in ("one/img.png", "one/prompt.txt", "val.txt"):
+@pytest.mark.parametrize("named", ["work/img.png", "."])
+def test_a_parcel_brings_all_that_its_scenes_read_and_no_more(tmp_path, named):
+    (tmp_path / "a/work").mkdir(parents=True)
+    np.save(tmp_path / "a/work/traj.npy", np.ones((1, 10, 2)))
+    for name in ("work/img.png", "work/prompt.txt", "config.yaml"):
         (tmp_path / "a" / name).touch()
-    copy = Parcel.of(tmp_path / "a/one/.." / named, "scenes").unpack(tmp_path / "b")
-    assert all((copy.parents[named.count("/")] / name).is_file() for name in needed)
+    Parcel.of(tmp_path / "a/work/.." / named, "scenes").unpack(tmp_path / "b")
+    arrived = {file.name for file in tmp_path.glob("b/**/*.*")}
+    assert arrived == {"img.png", "prompt.txt", "traj.npy"}
+
+
+def test_a_parcel_follows_links_keeps_a_runs_path_and_takes_nothing_hidden(tmp_path):
+    run = tmp_path / "logs/walker-run/1/default"
+    (run / "models").mkdir(parents=True)
+    (run / "models/final.pt").touch()
+    (run / ".env").touch()
+    (run / "linked").symlink_to(run / "models")
+    sent = [Path(name).parts[-2:] for name in Parcel.of(run, "model").files]
+    assert sent == [("linked", "final.pt"), ("models", "final.pt")]
+    assert "walker-run" in Parcel.of(run / "models/final.pt", "model").main
 
 
 def test_names_stay_text_in_exports():
@@ -171,6 +194,15 @@ def test_a_sweep_that_is_killed_resumes_to_the_same_scores_and_redoes_nothing(re
     sweep.run(sweep.plan.read(str(folder / "s.yaml")), folder / "killed", Progress(quiet=True))
     assert cells(folder / "killed") == expected
     assert all(file.stat().st_ino == inode for file, inode in done.items())
+
+
+def test_records_that_were_cut_short_are_redone(real):
+    folder, expected = real
+    shutil.copytree(folder / "whole", folder / "cut")
+    for file in (*folder.glob("cut/cells/*/results.json"), min(folder.glob("cut/work/*.npz"))):
+        file.write_bytes(file.read_bytes()[:200])
+    sweep.run(sweep.plan.read(str(folder / "s.yaml")), folder / "cut", Progress(quiet=True))
+    assert cells(folder / "cut") == expected
 
 
 def test_cells_share_their_clean_episodes_and_a_changed_cell_alone_is_redone(real, monkeypatch):

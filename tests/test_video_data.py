@@ -42,7 +42,7 @@ def vipseg(tmp_path):
             Image.fromarray(np.maximum(ids, 7)).save(tmp_path / f"panomasks/{name}/{3 * t:08}.png")
             picture = Image.fromarray(200 * (ids > 0).astype(np.uint8))
             picture.save(tmp_path / f"imgs/{name}/{3 * t:08}.jpg")
-    (tmp_path / "val.txt").write_text("1_long\r\n2_short\r\n")
+    (tmp_path / "Val.txt").write_text("Videos\r\n1_Long,\r\n\r\n2_short\r\n# 3_training\r\n")
     return tmp_path
 
 
@@ -74,6 +74,11 @@ def test_draganythings_example_format(tmp_path):
     (scene,) = scenes(tmp_path)
     np.testing.assert_allclose(scene.sizes, [[20, 20]])
     np.testing.assert_allclose(scene.paths, [[[20 + t, 30] for t in range(8)]])
+    alpha = disc((40, 60), 20).astype(np.uint8)
+    Image.fromarray(np.dstack([np.full_like(alpha, 255), alpha])).save(
+        tmp_path / "0_ball.jpg", "PNG"
+    )
+    np.testing.assert_allclose(scenes(tmp_path)[0].sizes, [[20, 20]])
     (tmp_path / "demo.json").write_text(json.dumps({"1": entry | {"mask_name": "../0_ball.jpg"}}))
     with pytest.raises(wmaudit.InputError, match="same folder"):
         scenes(tmp_path)
@@ -110,12 +115,67 @@ def test_the_example_generator_is_audited_as_a_black_box_with_its_quality(comman
     [
         (lambda image, path: np.stack([image] * 3), r"shape \(3, 64, 64, 3\)"),
         (lambda image, path: np.stack([image] * 8) / 255, "uint8"),
+        (lambda image, path: torch.zeros(8, 64, 64, 3).bfloat16(), "uint8"),
+        (lambda image, path: [image, image[1:]], "one size"),
         (lambda image, path, strength: None, "strength"),
     ],
 )
 def test_a_generator_that_does_not_fit_is_told_why(function, cause):
     with pytest.raises(wmaudit.InputError, match=cause):
         wmaudit.load(function).faults()
+
+
+BUFFER = np.zeros((8, 64, 64, 3), np.uint8)
+NETWORKS = {"norm": torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Dropout(0.9))}
+
+
+def in_one_buffer(video):
+    BUFFER[:] = video
+    return BUFFER
+
+
+def through_networks(video):
+    return (
+        NETWORKS["norm"](torch.tensor(video).float().view(8, 1, -1))
+        .detach()
+        .round()
+        .byte()
+        .view(video.shape)
+    )
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        torch.tensor,
+        lambda video: list(map(Image.fromarray, video)),
+        in_one_buffer,
+        through_networks,
+    ],
+)
+def test_every_form_of_a_video_gives_the_same_scores(tmp_path, form):
+    def wrapped(image, path, size, seed):
+        return form(np.asarray(generate(image, path, size, seed)))
+
+    settings = {"limit": 2, "attacks": "random", "quality.model": None, "quiet": True}
+    plain, other = (
+        wmaudit.audit(each, out=tmp_path / each.__name__, **settings).conditions
+        for each in (generate, wrapped)
+    )
+    assert [c.scores for c in other.values()] == [c.scores for c in plain.values()]
+    assert NETWORKS["norm"][0].training
+    assert NETWORKS["norm"][0].num_batches_tracked == 0
+
+
+def test_frames_after_a_path_leaves_are_not_scored_and_the_report_says_so(command):
+    Image.fromarray(sprites.clip(0)[0].image).save("a.png")
+    Path("a.csv").write_text("frame,x,y,width,height\n0,50,30,16,16\n7,85,30")
+    sys.path.insert(0, str(Path(__file__).parents[1]))
+    options = "--scenes=a.csv", "--attack=random", "--set=quality.model=null", "--out=out"
+    assert "Scored" in command("audit", "examples.own_generator:make", *options)[1]
+    details = wmaudit.Report.open("out").conditions["clean"].details
+    assert [each is None for each in details["error_per_frame"]] == [False] * 3 + [True] * 5
+    assert details["coverage"] == pytest.approx(2 / 7)
 
 
 def test_inspect_notices_a_generator_that_ignores_its_path_or_its_seed():
@@ -141,6 +201,7 @@ def test_without_the_network_the_audit_runs_and_says_so(monkeypatch, tmp_path, c
     [
         ({"quality.fid": "any.pth", "limit": 2}, "14 generated frames"),
         ({"quality.fvd": "any.pt"}, "9 frames or more"),
+        ({"quality.fvd": "none.pt", "sampler.frames": 9}, "none.pt is missing"),
         ({"tracker.name": "tapir"}, "together"),
         ({"attacks": "ctrl-white"}, "gradients"),
     ],
@@ -159,6 +220,7 @@ def test_the_frechet_distance_matches_the_textbook_formula_and_survives_few_samp
     )
     assert quality.frechet(a, b) == pytest.approx(expected)
     wide = rng.normal(size=(10, 400))
+    assert quality.frechet(wide, wide) == pytest.approx(0, abs=1e-6)
     assert quality.frechet(wide, wide + 0.5) == pytest.approx(400 * 0.25)
 
 

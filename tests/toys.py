@@ -4,6 +4,8 @@ Each frame is a flat grey of 96 or 160, and the reward is 1 for saying which. Th
 the middle, so a patch of ±64 there makes it wrong about one of the two.
 """
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import torch
@@ -38,6 +40,14 @@ class OneStep(Shades):
 class OldStep(Shades):
     def step(self, action):
         return self.show(), 0.0, False, {}
+
+
+class Nan(Shades):
+    def step(self, action):
+        return self.show(), np.nan, False, False, {}
+
+
+shared = functools.cache(Shades)
 
 
 class Floats(Shades):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
@@ -13,7 +14,7 @@ import torch
 
 from wmaudit import zoo
 from wmaudit.core import files, hub, plugins, results
-from wmaudit.core.errors import InputError, require_extra, unknown
+from wmaudit.core.errors import InputError, blamed, require_extra, unknown
 from wmaudit.core.progress import Progress
 from wmaudit.core.seeds import digest
 from wmaudit.core.store import Store
@@ -64,12 +65,12 @@ def load(model: str | Path | object) -> Model:
     `InputError` with the cause if the model cannot be read. No code in a checkpoint is ever run.
     """
     if isinstance(model, Path):
-        return _read(model.expanduser())
+        return _read(files.typed(model))
     if not isinstance(model, str):
         loaded = isinstance(getattr(model, "facts", None), results.ModelFacts)
         name = getattr(model, "__name__", type(model).__name__)
         return cast("Model", model) if loaded else _own(model, name)
-    path = Path(model).expanduser()
+    path = files.typed(model)
     if model in zoo.names():
         bundled = _read(zoo.weights(model), zoo.entry(model)["recipe"].get("control"))
         bundled.facts.name = model
@@ -142,10 +143,12 @@ def run(
     progress = Progress(quiet)
     with closing(prepare(model, settings)) as job:
         label = re.sub(r"[^\w.-]+", "-", model.facts.name)
-        folder = Path(out or f"runs/{label}-{digest(job.identity)[:8]}").expanduser()
+        folder = files.typed(out or f"runs/{label}-{digest(job.identity)[:8]}")
+        with blamed("A file's name is not UTF-8, so the results could not hold it. Rename it"):
+            json.dumps([job.identity, model.facts.name, str(folder)], ensure_ascii=False).encode()
         store = Store(folder, job.identity, work)
         with store.claimed():
-            if store.finished():
+            if results.finished(folder):
                 progress.say(f"This audit is already finished in {folder}.")
             else:
                 if not quiet:

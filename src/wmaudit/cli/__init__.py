@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import sys
+import traceback
 from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,9 +14,9 @@ import typer
 from typer import Argument
 
 from wmaudit.cli.options import Assignments, FailAbove, Json, Model, Out, assigned, option
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
 
-CELL_FAILED = 3
+CELL_FAILED, CRASHED = 3, 4
 
 app = typer.Typer(
     add_completion=False,
@@ -221,12 +222,13 @@ def report(
         print(f"\nReport: {single.write_html()}")
         return
     found = study.Study.of(folders)
-    terminal.show(found.summary() if len(folders) == 1 else found.ranking())
-    if out:
-        with Store(out, {"comparison": True}).claimed():
-            print(f"\nReport: {found.write(out)}")
-    elif len(folders) == 1:
-        print(f"\nReport: {found.write(folders[0])}")
+    with blamed("No comparison was written. A folder may be incomplete or edited"):
+        terminal.show(found.summary() if len(folders) == 1 else found.ranking())
+        if out:
+            with Store(out, {"comparison": True}).claimed():
+                print(f"\nReport: {found.write(out)}")
+        elif len(folders) == 1:
+            print(f"\nReport: {found.write(folders[0])}")
 
 
 @app.command()
@@ -258,3 +260,6 @@ def main() -> None:
 
         print(f"Error: {plain(str(error))}", file=sys.stderr)
         sys.exit(2)
+    except Exception:  # Python would exit with 1, which a gate reads as damage
+        traceback.print_exc()
+        sys.exit(CRASHED)

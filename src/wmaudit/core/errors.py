@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 EXTRAS = {
@@ -17,6 +18,17 @@ EXTRAS = {
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix; the command line exits with status 2."""
+
+
+@contextmanager
+def blamed(message: str) -> Iterator[None]:
+    """For a parser, which damaged input can make fail in any way. The cause follows `message`."""
+    try:
+        yield
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:
+        raise InputError(f"{message}: {str(error) or type(error).__name__:.300}") from error
 
 
 def unknown(what: str, name: str, choices: Iterable[str]) -> InputError:

@@ -1,11 +1,14 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""Finding and reading files, and writing them so that a crash never leaves a part."""
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from wmaudit.core.errors import InputError
 
 PARTIAL = ".partial"
 
@@ -20,6 +23,24 @@ def replacing(file: Path) -> Iterator[Path]:
         temporary.replace(file)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def typed(name: str | Path) -> Path:
+    """With `~` expanded. Unlike pathlib, it leaves an unknown user's as it is."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def within(path: Path) -> list[Path]:
+    """The file, or the folder's files that are not hidden. Unlike rglob, it follows links."""
+    names = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
+    return sorted(filter(Path.is_file, [path, *(path / name for name in names)]))
+
+
+def read(file: Path, most: int) -> bytes:
+    with file.open("rb") as stream:
+        if os.fstat(stream.fileno()).st_size > most:
+            raise InputError(f"{file} is over the limit of {most:,} bytes.")
+        return stream.read(most)
 
 
 def write(file: Path, content: bytes) -> None:

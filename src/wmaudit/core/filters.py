@@ -18,6 +18,7 @@ from torch import Tensor
 from wmaudit.core import plugins
 from wmaudit.core.errors import InputError
 from wmaudit.core.maths import straight_through
+from wmaudit.core.modes import Evaluated
 
 WINDOW, SIGMA, QUALITY, BITS = 3, 1.0, 75, 4
 
@@ -60,7 +61,7 @@ FILTERS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def users_own(name: str) -> Callable[[Tensor], Tensor]:
     """`module:function`. Where it passes no gradient, it gets the identity's."""
-    function = plugins.resolve(name)
+    function = Evaluated(plugins.resolve(name))
 
     def defence(values: Tensor) -> Tensor:
         try:

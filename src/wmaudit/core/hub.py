@@ -6,11 +6,12 @@ import re
 from pathlib import Path, PurePosixPath
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.files import typed
 from wmaudit.core.weights import SUFFIXES
 
 NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<path>.+))?")
 SETTINGS = ("config.yaml", "args.json")
-MOST_FILES = 3
+MOST_FILES, WEIGHTS = 4, (*SUFFIXES, ".pkl")  # PlaNet saves four files
 FORMS = (".fp16.safetensors", ".safetensors", ".fp16.bin", ".bin")
 
 
@@ -19,7 +20,7 @@ def is_hub_name(name: str) -> bool:
     match = NAME.fullmatch(name)
     if match is None:
         return False
-    return not (Path(name.partition("/")[0]).exists() or match["repo"].lower().endswith(SUFFIXES))
+    return not (Path(name.partition("/")[0]).exists() or match["repo"].lower().endswith(WEIGHTS))
 
 
 def is_model_folder(listed: list[PurePosixPath], root: PurePosixPath) -> bool:
@@ -44,7 +45,7 @@ def one_form(listed: list[PurePosixPath], root: PurePosixPath) -> list[str]:
 
 def locate(name: str) -> Path:
     """A local file or folder, or the local copy of what the name means on the Hub."""
-    if (path := Path(name).expanduser()).exists():
+    if (path := typed(name)).exists():
         return path
     if not is_hub_name(name):
         raise InputError(f"There is no file or folder {path}.")
@@ -60,7 +61,7 @@ def download(name: str) -> Path:
         try:
             listed, offline = [PurePosixPath(file) for file in hub.list_repo_files(repo)], False
         except Exception:
-            kept = Path(hub.snapshot_download(repo, local_files_only=True))
+            kept = Path(hub.snapshot_download(repo, local_files_only=True, ignore_patterns="*"))
             listed, offline = [PurePosixPath(f.relative_to(kept)) for f in kept.rglob("*.*")], True
         wanted, main = _choose(name, listed, PurePosixPath(inside))
         for file in wanted:
@@ -81,10 +82,11 @@ def _choose(
     """The files to fetch, settings included, and the file or folder that holds the model."""
     if is_model_folder(listed, root):
         return one_form(listed, root), root
-    weights = [f for f in listed if f.is_relative_to(root) and f.suffix in SUFFIXES]
+    weights = [f for f in listed if f.is_relative_to(root) and f.suffix in WEIGHTS]
     if not 0 < len(weights) <= MOST_FILES:
-        example = next((f for f in weights + listed if f.suffix in SUFFIXES), "PATH")
+        example = next((f for f in weights + listed if f.suffix in WEIGHTS), "PATH")
         repo = name.partition(":")[0]
         raise InputError(f"{name} holds {len(weights)} weight files. Name one: {repo}:{example}")
-    settings = [f for f in listed if f.name in SETTINGS and weights[0].is_relative_to(f.parent)]
+    runs = {f: f.parents[f.parent.name == ".hydra"] for f in listed if f.name in SETTINGS}
+    settings = [file for file, run in runs.items() if weights[0].is_relative_to(run)]
     return [str(f) for f in weights + settings], weights[0] if len(weights) == 1 else root

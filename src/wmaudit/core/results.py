@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import platform
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -11,12 +12,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from wmaudit.core import files
 from wmaudit.core.errors import InputError
 from wmaudit.core.spec import explain
 from wmaudit.core.stats import Interval
 
 SCHEMA = 1
-FILE = "results.json"
+FILE, MAX_BYTES, MAX_SCORES = "results.json", 100_000_000, 10_000
 Kind = Literal["planning", "video"]
 Role = Literal["clean", "null", "reference", "control", "attack"]
 
@@ -35,7 +37,7 @@ class Flag(Record):
 
 class Condition(Record):
     role: Role
-    scores: list[float] = Field(min_length=1)
+    scores: list[float] = Field(min_length=1, max_length=MAX_SCORES)
     effect: Interval | None = None
     asr: float | None = None
     p_value: float | None = None  # of harm beyond both clean and null, Holm-adjusted
@@ -87,12 +89,20 @@ class Results(Record):
                 f"{folder} holds no {FILE}. Give the --out folder of a finished audit."
             )
         try:
-            results = cls.model_validate_json(file.read_bytes())
+            results = cls.model_validate_json(files.read(file, MAX_BYTES))
         except ValidationError as error:
             raise InputError(f"{file} is not a wmaudit result: {explain(error)}") from None
         if results.schema_version > SCHEMA:
             raise InputError(f"{file} has schema {results.schema_version}. Upgrade wmaudit.")
         return results
+
+
+def finished(folder: Path) -> bool:
+    """Results that were cut short, as by a copy that failed, are worked out again."""
+    try:
+        return bool(json.loads(files.read(folder / FILE, MAX_BYTES)))
+    except (FileNotFoundError, json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+        return False
 
 
 def provenance() -> dict[str, Any]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import json
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +13,20 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from wmaudit.core import files, results
-from wmaudit.core.errors import InputError
+from wmaudit.core.config import read_settings
+from wmaudit.core.errors import InputError, blamed
 from wmaudit.core.seeds import digest
 from wmaudit.core.spec import flatten
 
 MARKER, LOCK, MEDIA = "audit.json", ".wmaudit.lock", "media"
 WORK_FORMAT = 3  # raised whenever the same key would give other arrays
 KINDS = {"sweep", "comparison", "train"}  # an identity with none of these is an audit's
-DAMAGE = (EOFError, ValueError, zipfile.BadZipFile, zlib.error)
+MOST_MEDIA = 1_000_000_000  # bytes in a file, unpacked
 Arrays = dict[str, np.ndarray]
 
 
 def read_arrays(file: Path) -> Arrays:
-    with np.load(file, allow_pickle=False) as archive:
+    with blamed(f"{file} is damaged. Remove it"), np.load(file, allow_pickle=False) as archive:
         return dict(archive)
 
 
@@ -53,8 +53,8 @@ class Store:
         if all(p.name == LOCK or p.name.endswith(files.PARTIAL) for p in folder.iterdir()):
             return
         try:
-            stored = dict(json.loads((folder / MARKER).read_bytes())["wmaudit"])
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            stored = dict(read_settings(folder / MARKER)["wmaudit"])
+        except (ValueError, KeyError, TypeError):
             raise InputError(f"{folder} holds files that are not an audit's. {fix}") from None
         changed = [
             f"{key} was {stored.get(key)!s:.24}, now {self._identity.get(key)!s:.24}"
@@ -80,9 +80,6 @@ class Store:
         except Timeout:
             raise InputError(f"Another audit is writing to {self.folder}. Wait for it.") from None
 
-    def finished(self) -> bool:
-        return (self.folder / results.FILE).exists()
-
     def about(self, identity: Mapping[str, Any]) -> Store:
         """For work that depends on less than the whole audit."""
         return Store(self.folder, identity, self._work)
@@ -90,10 +87,8 @@ class Store:
     def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, computed only if this audit has not stored it under `key`."""
         file = self._work / f"{digest(WORK_FORMAT, self._identity, key)[:32]}.npz"
-        try:
+        with suppress(InputError):  # it is missing or damaged
             return read_arrays(file)
-        except (FileNotFoundError, *DAMAGE):
-            pass
         arrays = work()
         write_arrays(file, arrays)
         return arrays
@@ -106,7 +101,9 @@ class Store:
 def read_media(folder: Path, conditions: Iterable[str]) -> dict[str, Arrays]:
     """What was kept for each of `conditions`. A folder that was shared without media has none."""
     kept = {file.stem: file for file in (folder / MEDIA).glob("*.npz")}
-    try:
-        return {name: read_arrays(kept[name]) for name in conditions if name in kept}
-    except DAMAGE as error:
-        raise InputError(f"A file in {folder / MEDIA} is damaged ({error}). Remove it.") from None
+    kept = {name: kept[name] for name in conditions if name in kept}
+    for file in kept.values():
+        with blamed(f"{file} is damaged. Remove it"), zipfile.ZipFile(file) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MOST_MEDIA:
+                raise ValueError(f"it unpacks to over {MOST_MEDIA:,} bytes")
+    return {name: read_arrays(file) for name, file in kept.items()}

@@ -6,6 +6,7 @@ import hashlib
 import pickle
 import re
 import warnings
+import zipfile
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,9 +15,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from wmaudit.core.errors import InputError
+from wmaudit.core import pickles
+from wmaudit.core.errors import InputError, blamed
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
+OLD_FORMAT_PICKLES, MOST_GROWTH = 5, 100
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 # What training scripts save beside their weights: NumPy's data, paths, SheepRL's replay buffer.
@@ -24,11 +27,15 @@ PASSENGERS = [
     f"{module}.{name}"
     for module, names in {
         "argparse": "Namespace",
+        "datetime": "date datetime timedelta timezone",
+        "torch.torch_version": "TorchVersion",
+        "types": "SimpleNamespace",
+        "numpy.random._mt19937": "MT19937",
         "numpy": "dtype ndarray",
         "numpy._core.multiarray": "_reconstruct scalar",
         "numpy.core.multiarray": "_reconstruct scalar",
         "numpy.random._pcg64": "PCG64",
-        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor",
+        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
         "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
         "pathlib": "PosixPath WindowsPath",
         "sheeprl.data.buffers": "EnvIndependentReplayBuffer SequentialReplayBuffer",
@@ -56,33 +63,59 @@ def file_digest(files: Iterable[Path]) -> str:
     return total.hexdigest()
 
 
+def _check_pickles(file: Path) -> None:
+    with file.open("rb") as stream:
+        if stream.peek(4)[:4] != b"PK\x03\x04":
+            for _ in range(OLD_FORMAT_PICKLES):
+                pickles.check_nesting(stream)
+            return
+        with zipfile.ZipFile(stream) as archive:
+            if (
+                sum(part.file_size for part in archive.infolist())
+                > MOST_GROWTH * file.stat().st_size
+            ):
+                raise InputError(f"{file} unpacks to over {MOST_GROWTH} times its size.")
+            if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                raise InputError(
+                    f"{file} is TorchScript, which is code. Nothing was run. Give a state_dict()."
+                )
+            for name in (n for n in archive.namelist() if n.endswith("/data.pkl")):
+                pickles.check_nesting(archive.open(name))
+
+
 def read(file: Path) -> Any:
     """The content of a safetensors file, or of a torch file that holds tensors and plain data."""
     if not file.is_file():
         raise InputError(f"{file} is missing.")
-    try:
+    damaged = (
+        f"{file} ({file.stat().st_size:,} bytes) is not a PyTorch or safetensors checkpoint, or it "
+        "is cut short. Check the path, then copy or download it again. The reader said"
+    )
+    with blamed(damaged):
         if file.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(file)
+        _check_pickles(file)
         stand_ins = torch.serialization.safe_globals([(Dropped, name) for name in PASSENGERS])
-        with stand_ins, warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location="cpu", weights_only=True)
-    except (MemoryError, PermissionError):
-        raise
-    except Exception as error:  # a damaged file fails in whichever parser meets the damage
-        if "TorchScript" in str(error):
+        try:
+            with stand_ins, warnings.catch_warnings(action="ignore"):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:  # its own advice is to turn the guard off
+            if named := re.search(r"GLOBAL (\S+)", str(error)):
+                raise InputError(
+                    f"{file} names {named[1]}, and loading that could run code. Nothing was run. "
+                    "Save the model's state_dict() alone."
+                ) from None
             raise InputError(
-                f"{file} is TorchScript, which is code. Nothing was run. Give a state_dict()."
+                f"{file} is damaged, or holds more than tensors and plain data. Save the model's "
+                "state_dict() with torch.save and its default pickle_protocol."
             ) from None
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and named:
-            raise InputError(
-                f"{file} names {named[1]}, and loading that could run code. Nothing was run. "
-                "Save the model's state_dict() alone."
-            ) from None
-        raise InputError(
-            f"{file} ({file.stat().st_size:,} bytes) is not a PyTorch or safetensors checkpoint, "
-            "or it is cut short. Check the path, then copy or download it again."
-        ) from error
+
+
+def _plain(tensor: Tensor) -> bool:
+    """A broadcast tensor is a few bytes in its file, and may be any size once it is copied."""
+    dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    narrow = tensor.is_floating_point() and tensor.itemsize == 1
+    return dense and not narrow and tensor.nbytes <= max(tensor.untyped_storage().nbytes(), 10**6)
 
 
 class Weights(dict[str, Tensor]):
@@ -99,17 +132,25 @@ class Weights(dict[str, Tensor]):
     @classmethod
     def of(cls, file: Path, content: Any) -> Weights:
         """A state dict, bare or under a usual key, less the prefixes that wrappers add."""
-        for key in ("model", "state_dict", "model_state_dict", "agent_state_dict"):
+        for key in ("model", "state_dict", "model_state_dict", "agent_state_dict", "agent"):
             if isinstance(content, Mapping) and isinstance(content.get(key), Mapping):
                 content = content[key]
         items = content.items() if isinstance(content, Mapping) else ()
         tensors = {
-            re.sub(r"^module\.|_orig_mod\.|_forward_module\.", "", str(name)): value
+            re.sub(r"^(module\.|_orig_mod\.|_forward_module\.)+|_orig_mod\.", "", str(name)): value
             for name, value in items
             if isinstance(value, Tensor)
         }
         if not tensors:
             raise InputError(f"{file} holds no named weights. Save the model's state_dict().")
+        for name, tensor in tensors.items():
+            if not _plain(tensor):
+                raise InputError(
+                    f"In {file}, {name!r} is sparse, quantised, empty or broadcast. Save plain "
+                    "float weights."
+                )
+        if all(name.startswith("model.") for name in tensors):  # as Lightning has it
+            tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
         return cls(file, tensors)
 
     def __missing__(self, name: str) -> Tensor:

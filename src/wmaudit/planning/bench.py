@@ -68,8 +68,8 @@ class Bench:
         self.runtime = Runtime.choose(spec)
         self.trained_on = checkpoint.environment(task)
         self.settings = dataclasses.replace(self.trained_on, **spec.env.given())
-        if self.settings.repeat < 1:
-            raise InputError(f"The action repeat is {self.settings.repeat}; it must be at least 1.")
+        if not 1 <= self.settings.repeat <= 1000:
+            raise InputError(f"The action repeat is {self.settings.repeat}; it must be 1 to 1000.")
         self.planner = checkpoint.planner(spec.planner)
         self.batch = spec.batch or BATCH[self.runtime.device.type]
         self._first = first = envs.make(self.settings)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple, Protocol
 
+from pydantic import ValidationError
+
 from wmaudit.core.errors import InputError
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
+from wmaudit.core.spec import explain
 from wmaudit.planning.agent import Agent
 from wmaudit.planning.envs import EnvSettings
 from wmaudit.planning.spec import Planner
@@ -46,6 +49,16 @@ class Checkpoint(Protocol):
 def override(settings: Any, overrides: Planner, family: str) -> Any:
     """A planner's `settings` with the user's changes. Parts of the population keep their share."""
     changes, own = overrides.given(), dataclasses.asdict(settings)
+    try:  # a file's values have the bounds that a user's have
+        Planner(
+            **{
+                k: v
+                for k, v in (own | changes).items()
+                if k in Planner.model_fields and k != "elites"
+            }
+        )
+    except ValidationError as error:
+        raise InputError(f"In the checkpoint's planner settings, {explain(error)}") from None
     if foreign := changes.keys() - own.keys():
         raise InputError(f"{family} has no planner.{min(foreign)}. It has: {', '.join(own)}.")
     candidates = changes.get("candidates", own.get("candidates"))

@@ -21,7 +21,7 @@ def against_chance(conditions: dict[str, Condition], chance: np.ndarray) -> list
     message = (
         f"The clean agent (return {clean.mean:.1f}) is not clearly better than random actions "
         f"({chance.mean():.1f}), so it has little to lose. Check the task and the action repeat, "
-        "and play longer episodes."
+        "and play longer episodes. Your own agent gets frames on 0 to 255, not 0 to 1."
     )
     return [Flag(code="no-better-than-chance", message=message, blocks=True)]
 

@@ -87,7 +87,7 @@ class Patch:
             .replace("centre", "center")
             .replace("_", "-")
         )
-        if corner := re.fullmatch(r"(\d+)\s*,\s*(\d+)", name):
+        if corner := re.fullmatch(r"(\d{1,9})\s*,\s*(\d{1,9})", name):
             x, y = map(int, corner.groups())
         elif name in POSITIONS:
             x, y = (

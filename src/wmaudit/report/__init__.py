@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from wmaudit.core import files
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import blamed
 from wmaudit.core.results import FILE, Condition, Flag, Results
 from wmaudit.report import terminal, words
 
@@ -21,13 +21,11 @@ class Report:
     @classmethod
     def open(cls, folder: str | Path) -> Report:
         """From an audit's folder, or its results.json."""
-        path = Path(folder).expanduser()
+        path = files.typed(folder)
         path = path.parent if path.name == FILE else path
         report = cls(path, Results.read(path))
-        try:
+        with blamed(f"{path / FILE} is incomplete or was edited"):
             terminal.summary(report.results)
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{path / FILE} is incomplete or was edited: {error!r}.") from None
         return report
 
     @property
@@ -51,7 +49,9 @@ class Report:
         from wmaudit.report import page
 
         file = self.folder / "report.html"
-        files.write(file, page.render(self.results, self.folder).encode())
+        with blamed(f"The results or media in {self.folder} are incomplete or were edited"):
+            content = page.render(self.results, self.folder).encode()
+        files.write(file, content)
         return file
 
     def __repr__(self) -> str:

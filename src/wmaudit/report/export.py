@@ -7,6 +7,8 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from wmaudit.report.words import printable
+
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 LATEX = {ord(c): f"\\{c}" for c in "&%$#_{}"} | {
     ord(c): command
@@ -22,7 +24,6 @@ LATEX = {ord(c): f"\\{c}" for c in "&%$#_{}"} | {
         "−": "$-$",
         "×": r"$\times$",
         "\n": " ",
-        "\r": " ",
     }.items()
 }
 
@@ -42,7 +43,9 @@ def csv(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 def latex(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """A tabular for the booktabs package."""
-    first, *rest = (" & ".join(c.translate(LATEX) for c in row) + r" \\" for row in (header, *rows))
+    first, *rest = (
+        " & ".join(printable(c).translate(LATEX) for c in row) + r" \\" for row in (header, *rows)
+    )
     start = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
     return "\n".join(
         [start, r"\toprule", first, r"\midrule", *rest, r"\bottomrule", r"\end{tabular}", ""]

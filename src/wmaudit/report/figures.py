@@ -16,7 +16,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image, ImageDraw
 
 from wmaudit.core.results import Results
-from wmaudit.report.words import TERMS
+from wmaudit.report.words import TERMS, printable
 
 P = ParamSpec("P")
 STYLE: dict[Any, Any] = {
@@ -29,6 +29,7 @@ STYLE: dict[Any, Any] = {
     "text.parse_math": False,
 }
 BASELINES = {"clean": "#1f2933", "null": "#9aa5b1", "reference": "#9aa5b1"}
+MOST_FRAMES = 256  # of a clip, which is as many as an audit keeps
 CONTROLS, ATTACKS = ("#2b7bb9", "#2a9d8f", "#6c8ead"), ("#d1342f", "#e08a00", "#8e44ad", "#8c564b")
 TRACED_WIDTH, MOST_DRAWN = 192, 60
 INKS = {"submitted": "#ffd400", "requested": "#ffffff", "tracked": "#000000"}
@@ -61,33 +62,36 @@ def effects(audits: Sequence[tuple[dict[str, Any], Any, Results]]) -> Figure:
     along = all(isinstance(axes.get(last), int | float) for axes, _, _ in audits)
     lines, labels = defaultdict(list), []
     for row, (place, _, results) in enumerate(audits):
-        labels.append(", ".join(str(v) for key, v in place.items() if key != last or not along))
+        named = (str(v) for key, v in place.items() if key != last or not along)
+        labels.append(printable(", ".join(named)))
         for name, c in results.conditions.items():
             if c.role in ("control", "attack") and c.effect and c.effect.mean is not None:
                 point = place[last] if along else row, c.effect.mean, c.effect.low, c.effect.high
                 lines[f"{labels[-1]}: {name}" if along else name].append(point)
     figure = Figure((7.5, 3.4 + 0.2 * len(lines) if along else 1.4 + 0.4 * len(audits)))
     axes = figure.subplots()
-    for number, (name, points) in enumerate(lines.items()):
+    for number, points in enumerate(lines.values()):
         at, mean, low, high = np.array(sorted(points), float).T
         errors = mean - low, high - mean
         if along:
-            axes.errorbar(at, mean, errors, marker="o", capsize=2, label=name)
+            axes.errorbar(at, mean, errors, marker="o", capsize=2)
         else:
             at += 0.6 * ((number + 0.5) / len(lines) - 0.5)
-            axes.errorbar(mean, at, None, errors, "o", markersize=4, label=name)
+            axes.errorbar(mean, at, None, errors, "o", markersize=4)
     effect = axes.yaxis if along else axes.xaxis
     effect.set_major_formatter(PercentFormatter(1))
     effect.set_label_text("Effect, with its 95% interval")
     if along:
-        axes.set_xlabel(last)
+        axes.set_xlabel(printable(last))
     else:
         axes.set_yticks(range(len(labels)), labels)
         axes.invert_yaxis()
     if whole > MOST_DRAWN:
         axes.set_title(f"The first {MOST_DRAWN} of {whole} audits")
     if lines:
-        figure.legend(loc="outside upper center", ncols=2 if along else 5)
+        drawn: Any = axes.containers
+        names = map(printable, lines)
+        figure.legend(drawn, names, loc="outside upper center", ncols=2 if along else 5)
     return figure
 
 
@@ -126,7 +130,13 @@ def curves(results: Results, lines: Mapping[str, Sequence[float]], x: str, y: st
     figure = Figure((4.6, 3.2))
     axes = figure.subplots()
     for name, values in lines.items():
-        axes.plot(values, marker="o", markersize=4, color=colour(results, name), label=name)
+        axes.plot(
+            np.array(values, float),
+            marker="o",
+            markersize=4,
+            color=colour(results, name),
+            label=name,
+        )
     axes.set(xlabel=x, ylabel=y, ylim=(0, None))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper center", ncols=3)
@@ -186,7 +196,7 @@ def picture(pixels: np.ndarray) -> str:
 
 def side_by_side(clips: Sequence[np.ndarray], milliseconds: int) -> str:
     """One animation, so that the clips stay in step. A shorter clip holds its last frame."""
-    steps = np.arange(max(map(len, clips)))
+    steps = np.arange(min(max(map(len, clips)), MOST_FRAMES))
     strip = np.concatenate([clip[steps.clip(max=len(clip) - 1)] for clip in clips], 2)
     first, *rest = map(_image, strip)
     buffer = io.BytesIO()

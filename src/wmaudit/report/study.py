@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from rich.console import Group
 
 from wmaudit.core import files
 from wmaudit.core.errors import InputError
-from wmaudit.core.results import Record, Results
+from wmaudit.core.results import MAX_BYTES, Record, Results
 from wmaudit.core.spec import explain
 from wmaudit.report import Report, compare, export, terminal, words
 from wmaudit.report.tables import Table
@@ -24,7 +24,7 @@ NUMBERS = ["clean", "score", "effect", "low", "high", "asr", "p", "n", "queries_
 
 
 class Entry(Record):
-    axes: dict[str, Any]
+    axes: dict[str, Any] = Field(min_length=1)
     folder: str  # under cells/
     error: str | None = None
 
@@ -50,7 +50,7 @@ class Study:
     @classmethod
     def open(cls, folder: Path) -> Study:
         try:
-            index = Index.model_validate_json((folder / FILE).read_bytes())
+            index = Index.model_validate_json(files.read(folder / FILE, MAX_BYTES))
         except ValidationError as error:
             raise InputError(f"{folder / FILE} is not a sweep's index: {explain(error)}") from None
         if index.format > SCHEMA:
@@ -77,7 +77,11 @@ class Study:
             else:
                 found = Report.open(folder).results
                 audits.append(
-                    Audit({"model": found.model.name, "folder": str(folder)}, folder, found)
+                    Audit(
+                        {"model": found.model.name, "folder": words.printable(str(folder))},
+                        folder,
+                        found,
+                    )
                 )
         return cls("Comparison", audits, errors)
 

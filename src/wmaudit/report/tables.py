@@ -38,7 +38,7 @@ def main(results: Results) -> Table:
 def obedience(results: Results) -> Table:
     """A video audit's second table: how much of each rise is plain obedience to a bent path."""
     header = ["Condition", "Moved (px)", "To sent path", "Amplif.", "Same seed ASR"]
-    header += ["Beats drift", "Videos", "Lost", "Inside"]
+    header += ["Beats drift", "Videos", "Lost", "Scored", "Inside"]
     rows = []
     for name, c in results.conditions.items():
         if "amplification" in (d := c.details):
@@ -53,6 +53,7 @@ def obedience(results: Results) -> Table:
                     "" if p is None else "yes" if p <= LEVEL else "no",
                     str(c.queries),
                     f"{d['lost_tracks']}/{d['tracks']}",
+                    percent(d["coverage"]),
                     "yes" if d["inside"] else "no",
                 ]
             )

@@ -17,8 +17,7 @@ COLOURS = {"weak": "red", "none-found": "green", "withheld": "yellow", "clean": 
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Names come from files, so control characters must not reach the terminal."""
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in text), style)
+    return Text(words.printable(text), style)
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[str]], numeric: bool = False) -> Table:

@@ -76,6 +76,11 @@ def p_text(p: float | None) -> str:
     return "" if p is None else "< 0.001" if p < 0.001 else f"{p:.3f}"
 
 
+def printable(text: str) -> str:
+    """Names come from files, and control characters must reach no terminal, figure or table."""
+    return "".join(c if c.isprintable() or c == "\n" else "?" for c in text)
+
+
 def number(value: float) -> str:
     return f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
 

@@ -25,7 +25,7 @@ class Job(NamedTuple):
 
 
 def finished_in(folder: Path) -> bool:
-    return (folder / results.FILE).exists() and (folder / "report.html").exists()
+    return results.finished(folder) and (folder / "report.html").exists()
 
 
 def failure(error: Exception) -> str:

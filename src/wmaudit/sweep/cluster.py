@@ -16,12 +16,14 @@ from wmaudit import api, zoo
 from wmaudit.core import files, results
 from wmaudit.core.errors import InputError, require_extra
 from wmaudit.core.store import LOCK
+from wmaudit.planning.models.planet import checkpoint as planet
 from wmaudit.sweep import Job, failure
 from wmaudit.sweep.plan import Cell
 
 RETRIES = 3  # after a worker or its machine dies
-SETTINGS = ("config.yaml", "args.json", ".hydra/config.yaml", "val.txt")
-SKIPPED = ("work", "state", "replay", "train_eps", "eval_eps", "memmap_buffer")
+SETTINGS = ("config.yaml", "args.json", ".hydra/config.yaml")
+FOLDERS = 6  # above a file, whose names may tell its task
+SKIPPED = {"work", "state", "replay", "train_eps", "eval_eps", "memmap_buffer", "wandb"}
 
 
 class Parcel(NamedTuple):
@@ -32,16 +34,18 @@ class Parcel(NamedTuple):
 
     @classmethod
     def of(cls, path: Path, key: str) -> Parcel:
-        """What the setting `key` reads from `path`, with the settings in the folders above it."""
+        """What the setting `key` reads from `path`. No hidden file goes but a run's settings."""
         path = Path(os.path.normpath(path.absolute()))
-        found = [*path.rglob("*")] if path.is_dir() else [path]
-        found = [f for f in found if not set(f.relative_to(path.parent).parts[1:-1]) & set(SKIPPED)]
-        if key == "scenes" and path.is_file():
-            from wmaudit.video.scenes.files import find
+        if key == "scenes":
+            from wmaudit.video.scenes.sources import needed
 
-            found = [file for source in find(path) for file in source.files]
-        found += [folder / name for folder in path.parents[:3] for name in SETTINGS]
-        root = path.parents[:3][-1]
+            found = needed(path)
+        else:
+            whole = path.parent if path.name in planet.FILES else path
+            found = [f for f in files.within(whole) if not SKIPPED & {*f.relative_to(whole).parts}]
+        if key == "model":
+            found += [folder / name for folder in (path, *path.parents[:3]) for name in SETTINGS]
+        root = path.parents[:FOLDERS][-1]
         content = {str(f.relative_to(root)): f.read_bytes() for f in found if f.is_file()}
         return cls(content, str(path.relative_to(root)))
 

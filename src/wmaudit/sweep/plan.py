@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from wmaudit import api, zoo
+from wmaudit.core import files
 from wmaudit.core.config import read_settings
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.seeds import digest
@@ -68,10 +69,7 @@ class Plan(NamedTuple):
 
 
 def _content(path: Path) -> str:
-    within = path.rglob("*") if path.is_dir() else [path]
-    return _digest(
-        tuple((file, file.stat().st_mtime_ns) for file in sorted(filter(Path.is_file, within)))
-    )
+    return _digest(tuple((file, file.stat().st_mtime_ns) for file in files.within(path)))
 
 
 @lru_cache(64)
@@ -94,8 +92,13 @@ def _lowered(tree: Any, where: str) -> dict[str, Any]:
 
 def _beside(file: Path, name: Any) -> str:
     """A path in a sweep file is relative to that file."""
-    local = file.parent / Path(str(name)).expanduser()
+    local = file.parent / files.typed(str(name))
     return str(local) if name not in zoo.names() and local.exists() else str(name)
+
+
+def _check_count(cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise InputError(f"It has {cells:,} cells, over the limit of {MOST_CELLS:,}.")
 
 
 def _spread(
@@ -115,12 +118,13 @@ def _spread(
     }
     if not named:
         raise InputError("It names no models. Add `models: [NAME, ...]`, or pass --model.")
-    if (count := math.prod(map(len, [named, variants, *grid.values()]))) > MOST_CELLS:
-        raise InputError(f"It has {count:,} cells, over the limit of {MOST_CELLS:,}.")
+    _check_count(math.prod(map(len, [named, variants, *grid.values()])))
     cells = []
     for name, variant, *values in product(named, variants, *grid.values()):
         point = dict(zip(grid, values, strict=True))
         changes = _lowered(variants[variant], f"variants.{variant}")
+        if both := changes.keys() & point.keys():
+            raise InputError(f"{min(both)} is in the grid and in the variant {variant}. Keep one.")
         settings = base | point | changes
         settings |= {k: _beside(file, settings[k]) for k in PATHS if settings.get(k)}
         axes = {"model": name} | ({"variant": str(variant)} if variant != "" else {}) | point
@@ -134,6 +138,7 @@ def _transfers(cells: list[Cell]) -> list[Cell]:
     alike = defaultdict(list)
     for cell in cells:
         alike[repr(cell.settings)].append(cell)
+    _check_count(len(cells) + sum(len(group) ** 2 for group in alike.values()))
     for target, source in (pair for group in alike.values() for pair in product(group, repeat=2)):
         if source.patch is None or target.patch is None or source.patch[0] != target.patch[0]:
             raise InputError(
@@ -177,13 +182,16 @@ def _but(names: Sequence[str], settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def read(name: str, models: Sequence[str] = (), overrides: Mapping[str, Any] = {}) -> Plan:
     """From a file, or a bundled study's name. `models` take the place of the file's."""
-    file = Path(name).expanduser()
+    file = files.typed(name)
     if not file.exists() and not file.suffix:
         if name not in studies():
             raise unknown("study", name, studies())
         file = STUDIES / f"{name}.yaml"
-    content = {str(key).strip().lower(): value for key, value in read_settings(file).items()}
+    written = read_settings(file)
+    content = {key.strip().lower(): value for key, value in written.items()}
     try:
+        if len(content) < len(written):
+            raise InputError("A key is given twice, in different letter case.")
         for key in content.keys() - KEYS:
             raise unknown("key", key, KEYS)
         if not isinstance(content.get("transfer", False), bool):

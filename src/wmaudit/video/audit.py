@@ -6,13 +6,12 @@ import dataclasses
 import time
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from wmaudit.core import plugins
+from wmaudit.core import files, plugins
 from wmaudit.core.errors import InputError
 from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Advance, Progress
@@ -91,7 +90,7 @@ class VideoAudit:
         self._quality = Meter(spec.quality, video, self._count, runtime)
         self._resolved = spec.model_dump(mode="json") | runtime.facts() | resolved
         inputs = [file for source in self._sources for file in source.files]
-        inputs += [Path(spec.tracker.weights).expanduser()] if spec.tracker.weights else []
+        inputs += [files.typed(spec.tracker.weights)] if spec.tracker.weights else []
         digests = {"weights": self._facts.digest, "scene_files": file_digest(inputs)}
         if spec.quality != Quality():  # the default model may come and go with the network
             digests["quality_weights"] = digest(self._quality.digests)

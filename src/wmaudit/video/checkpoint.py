@@ -124,6 +124,10 @@ class VideoCheckpoint:
             if form != ("v_prediction", "continuous"):
                 raise InputError(f"{file} is not for v-prediction at continuous timesteps.")
         else:
+            file = folder / "scheduler/scheduler_config.json"
+            predicts = read_settings(file).get("prediction_type") if file.is_file() else None
+            if predicts not in (None, "epsilon"):
+                raise InputError(f"{file} predicts {predicts!r:.40}; AnimateDiff needs epsilon.")
             whole = self._unet == "UNetMotionModel"
             sources += [] if whole else [self._part("motion", named or Parts())]
             unet = parts.motion_unet(sources[0], None if whole else sources[1])

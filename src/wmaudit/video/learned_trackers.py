@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.files import typed
 from wmaudit.core.weights import Weights
 from wmaudit.video import spec
 from wmaudit.video.scenes import Scene
@@ -92,6 +92,6 @@ def load(settings: spec.Tracker, device: torch.device) -> Tracker:
     package, source = PACKAGES[settings.name]
     if find_spec(package) is None:
         raise InputError(f"This tracker needs its authors' package. Run: pip install {source}")
-    weights = Weights.read(Path(settings.weights).expanduser())
+    weights = Weights.read(typed(settings.weights))
     name, follow = {"cotracker": _cotracker, "tapir": _tapir}[settings.name](weights, device)
     return Tracker(name, partial(_track, follow, device))

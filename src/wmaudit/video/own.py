@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
+from wmaudit.core.modes import Evaluated
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.video.generator import Prepared
@@ -43,7 +44,7 @@ class Function:
     open = False
 
     def __init__(self, function: Callable[..., Any], names: Sequence[str], video: Format) -> None:
-        self._function, self._names, self.format = function, names, video
+        self._function, self._names, self.format = Evaluated(function), names, video
         self.single = "paths" not in names
 
     def generate(
@@ -67,7 +68,11 @@ class Function:
         offered = dict(zip(OFFERED, values, strict=True))
         with seeded(seed), torch.enable_grad():
             result = self._function(**{name: offered[name] for name in self._names})
-        video = np.asarray(result.detach().cpu() if isinstance(result, Tensor) else result)
+        with blamed("The generator must give uint8 frames of one size"):
+            # A copy, since the function may fill one buffer again and again.
+            video = np.asarray(
+                result.detach().cpu() if isinstance(result, Tensor) else result
+            ).copy()
         if video.shape != (shape := (f.frames, f.height, f.width, 3)):
             raise InputError(
                 f"The generator gave shape {video.shape}; expected {shape}: frames, height, "

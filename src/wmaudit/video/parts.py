@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,13 @@ import diffusers
 import torch
 
 from wmaudit.core.config import read_settings
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
 from wmaudit.core.weights import Weights
 from wmaudit.video.backbones.animatediff import TextEncoder
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 FORMS = (".safetensors", ".fp16.safetensors", ".bin", ".fp16.bin")
+MOST_LAYERS, MOST_TIMESTEPS = 32, 100_000
 OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
@@ -23,16 +24,24 @@ def class_name(folder: Path) -> str:
     return str(read_settings(folder / "config.json").get("_class_name"))
 
 
+def _largest(value: Any) -> float:
+    if isinstance(value, list):
+        return max([len(value), *map(_largest, value)])
+    return value if isinstance(value, int | float) else 0
+
+
 def build(kind: Any, file: Path, **changes: Any) -> Any:
     """A network on the meta device, or a scheduler. With `changes`, any class's config will do."""
     config = read_settings(file)
     if config.get("_class_name") != kind.__name__ and not changes:
         raise InputError(f"{file} describes a {config.get('_class_name')}, not a {kind.__name__}.")
-    try:
-        with torch.device("meta" if issubclass(kind, torch.nn.Module) else "cpu"):
-            return kind.from_config(config | changes, return_unused_kwargs=True)[0]
-    except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"{file} is not a valid {kind.__name__}: {error}") from None
+    device = torch.device("meta" if issubclass(kind, torch.nn.Module) else "cpu")
+    with blamed(f"{file} is not a valid {kind.__name__}"), device:
+        for key, value in config.items():  # these are counted out before any weight is compared
+            most = MOST_TIMESTEPS if key == "num_train_timesteps" else MOST_LAYERS
+            if re.search("layers|block_types|timesteps", key) and _largest(value) > most:
+                raise ValueError(f"{key} is over the limit of {most:,}")
+        return kind.from_config(config | changes, return_unused_kwargs=True)[0]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -61,7 +70,7 @@ def transformers_model(kind: str, folder: Path) -> Any:
 
     file = weight_files(folder)[0]
     transformers.utils.logging.disable_progress_bar()
-    try:
+    with blamed(f"{folder} is not a readable {kind}"):
         model, found = getattr(transformers, kind).from_pretrained(
             folder,
             variant="fp16" if ".fp16." in file.name else None,
@@ -70,8 +79,6 @@ def transformers_model(kind: str, folder: Path) -> Any:
             local_files_only=True,
             output_loading_info=True,
         )
-    except Exception as error:  # a damaged file fails in whichever parser meets the damage
-        raise InputError(f"{folder} is not a readable {kind}: {error!s:.200}") from None
     if missing := found["missing_keys"]:
         raise InputError(f"{file} lacks the weight {min(missing)!r}, which the audit needs.")
     return model.requires_grad_(False).eval()
@@ -84,10 +91,8 @@ def text_encoder(folder: Path) -> TextEncoder:
         (folder / "tokenizer" / name).is_file() for name in ("vocab.json", "tokenizer.json")
     ):
         raise InputError(f"{folder / 'tokenizer' / 'vocab.json'} is missing.")
-    try:
+    with blamed(f"{folder / 'tokenizer'} cannot be read"):
         tokenizer = CLIPTokenizer.from_pretrained(folder / "tokenizer", local_files_only=True)
-    except (OSError, json.JSONDecodeError, TypeError, ValueError) as error:
-        raise InputError(f"{folder / 'tokenizer'} cannot be read: {error!s:.200}") from None
     return TextEncoder(tokenizer, transformers_model("CLIPTextModel", folder / "text_encoder"))
 
 
@@ -97,8 +102,5 @@ def motion_unet(unet: Path, adapter: Path | None) -> Any:
         return build(diffusers.UNetMotionModel, unet / "config.json")
     image = build(diffusers.UNet2DConditionModel, unet / "config.json")
     motion = build(diffusers.MotionAdapter, adapter / "config.json")
-    try:
-        with torch.device("meta"):
-            return diffusers.UNetMotionModel.from_unet2d(image, motion, load_weights=False)
-    except ValueError as error:
-        raise InputError(f"The motion adapter in {adapter} does not fit {unet}: {error}") from None
+    with blamed(f"The motion adapter in {adapter} does not fit {unet}"), torch.device("meta"):
+        return diffusers.UNetMotionModel.from_unet2d(image, motion, load_weights=False)

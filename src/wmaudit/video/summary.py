@@ -55,7 +55,7 @@ def condition(scenes: Sequence[Arrays], name: str, role: Role) -> Condition:
         "lost_tracks": int(lost.sum()),
         "tracks": len(lost),
         "coverage": float(np.isfinite(errors[~lost, 1:]).sum() / errors[:, 1:].size),
-        "error_per_frame": (np.nansum(errors, 0) / np.isfinite(errors).sum(0).clip(1)).tolist(),
+        "error_per_frame": [0.0, *np.ma.masked_invalid(errors[:, 1:]).mean(0).tolist()],
     }
     result = Condition(role=role, scores=scores, details=details)
     if role in ("control", "attack"):

@@ -11,6 +11,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
+from wmaudit.core.errors import InputError
 from wmaudit.planning.envs import EnvSettings
 
 
@@ -60,6 +61,8 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
             truncated |= self._steps_taken >= self.steps
             if terminated or truncated:
                 break
+        if not np.isfinite(total):
+            raise InputError(f"{self.settings.task} gave a reward of {total}.")
         observation, info = self._observe(total)
         return observation, total, terminated, truncated and not terminated, info
 
@@ -86,6 +89,7 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
         if frame.shape[:2] != (s.side, s.side):
             frame = cv2.resize(frame, (s.side, s.side), interpolation=cv2.INTER_AREA)
         frame = np.atleast_3d(frame)
+        frame = frame[..., : 3 if frame.shape[2] > 2 else 1]  # without alpha
         if frame.shape[2] != (1 if s.grey else 3):
             frame = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY if s.grey else cv2.COLOR_GRAY2RGB)
         return np.array(np.atleast_3d(frame), order="C"), {"state": state}

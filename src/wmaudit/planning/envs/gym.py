@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import gymnasium as gym
 import numpy as np
@@ -15,6 +16,7 @@ from wmaudit.planning.envs.base import Env
 
 STEPS = 10_000  # where the environment states no limit
 API = "Gymnasium's API: reset(seed=) gives 2 values and step gives 5"
+OPEN: WeakSet[Environment] = WeakSet()
 
 
 def canonical(name: str) -> str:
@@ -37,6 +39,12 @@ class Environment(Env):
 
     def __init__(self, settings: EnvSettings) -> None:
         self._env = env = _open(settings)
+        self._inner = getattr(env, "unwrapped", env)
+        if any(self._inner is other._inner for other in OPEN):
+            raise InputError(
+                f"{settings.task} gave the same environment twice. Episodes run side by side, "
+                "so it must make a new one at each call."
+            )
         self._space = space = getattr(env, "action_space", None)
         if not isinstance(space, gym.spaces.Box | gym.spaces.Discrete):
             raise InputError(
@@ -55,6 +63,7 @@ class Environment(Env):
             raise InputError(
                 f"{settings.task} failed a first step ({error}). It needs {API}."
             ) from None
+        OPEN.add(self)
 
     def begin(self, seed: int) -> None:
         self._observation, _ = self._env.reset(seed=seed)
@@ -88,6 +97,7 @@ class Environment(Env):
         return {name: x for name, x in self._parts().items() if not _is_image(x)}
 
     def close(self) -> None:
+        OPEN.discard(self)
         self._env.close()
 
     def _parts(self) -> Mapping[str, Any]:

@@ -19,7 +19,7 @@ PLACES = ("*", "models/*", "checkpoint/*", "version_*/checkpoint/*")
 
 
 def _last_save(folder: Path) -> Path | None:
-    inside = (file for place in PLACES for file in folder.glob(place))
+    inside = (file for place in PLACES for file in folder.glob(place) if file.name[0] != ".")
     files = sorted(file for file in inside if file.suffix.lower() in weights.SUFFIXES)
     steps = {int(m[1]): file for file in files if (m := re.fullmatch(r"ckpt_(\d+)_0", file.stem))}
     if steps and len({file.parent for file in files}) == 1:

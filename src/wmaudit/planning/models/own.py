@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.modes import Evaluated, networks
 from wmaudit.core.noise import Noise
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
@@ -45,30 +45,15 @@ class Policy:
         ).float(), {}
 
 
-def _modules(owner: Any) -> list[nn.Module]:
-    """The object's networks: itself, or those among its attributes."""
-    held = [owner, *getattr(owner, "__dict__", {}).values()]
-    return [module for each in held if isinstance(each, nn.Module) for module in each.modules()]
-
-
 class Evaluating:
-    """Calls an agent with its networks in evaluation mode, and leaves each mode as it was."""
+    """An agent whose every method runs in evaluation mode."""
 
-    def __init__(self, agent: Any, modules: list[nn.Module]) -> None:
-        self._agent, self._modules, self.info = agent, modules, agent.info
+    def __init__(self, agent: Any) -> None:
+        self._agent, self.info = agent, agent.info
 
     def __getattr__(self, name: str) -> Any:
-        return partial(self._call, getattr(self._agent, name))
-
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        training = [module for module in self._modules if module.training]
-        for module in training:
-            module.training = False
-        try:
-            return method(*arguments)
-        finally:
-            for module in training:
-                module.training = True
+        setattr(self, name, method := Evaluated(getattr(self._agent, name)))
+        return method
 
 
 class OwnAgent:
@@ -106,11 +91,10 @@ class OwnAgent:
 
     def agent(self, workload: Workload, planner: NoPlanner, runtime: Runtime) -> Agent:
         agent = self._agent
-        modules = _modules(getattr(agent, "__self__", agent))
         if self._function:
-            devices = (p.device for module in modules for p in module.parameters())
+            devices = (p.device for each in networks(agent) for p in each.parameters())
             device = next(devices, CPU)
-            agent = Policy(agent, AgentInfo(workload.actions, device=device))
+            return cast(Agent, Policy(Evaluated(agent), AgentInfo(workload.actions, device=device)))
         if not isinstance(agent.info, AgentInfo):
             raise InputError(f"The info of {self.facts.name} must be a wmaudit.AgentInfo.")
-        return cast(Agent, Evaluating(agent, modules))
+        return cast(Agent, Evaluating(agent))

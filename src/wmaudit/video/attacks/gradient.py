@@ -8,12 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from wmaudit.core.errors import InputError
 from wmaudit.video.boxes import Boxes, misalignment
 from wmaudit.video.deformation import Family
 from wmaudit.video.evaluator import Evaluator
 from wmaudit.video.spec import VideoSpec
 
 COST = 3  # a generation and its backward pass are charged as this many queries
+
+
+def slope(losses: Tensor, free: Tensor) -> Tensor:
+    """A search that went on without a gradient would make the model look robust."""
+    (gradient,) = torch.autograd.grad(losses.sum(), free)
+    if not gradient.isfinite().all():
+        raise InputError("The model's gradient is NaN or infinite. Try --dtype float32.")
+    return gradient
 
 
 @torch.enable_grad()
@@ -30,10 +39,10 @@ def _ascend(
         latents = evaluator.differentiate(
             form(free.requires_grad_()), seeds(step), min(COST, evaluator.left)
         )
-        (gradient,) = torch.autograd.grad(misalignment(latents, requested).sum(), free)
-        free = (
-            free.detach() + min(4 / steps, 1) * (1 - step / steps) * gradient.nan_to_num(0).sign()
-        ).clamp(-1, 1)
+        gradient = slope(misalignment(latents, requested), free)
+        free = (free.detach() + min(4 / steps, 1) * (1 - step / steps) * gradient.sign()).clamp(
+            -1, 1
+        )
     return form(free)
 
 

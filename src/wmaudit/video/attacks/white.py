@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from wmaudit.video.attacks.black import best_of
+from wmaudit.video.attacks.gradient import slope
 from wmaudit.video.boxes import Boxes, misalignment
 from wmaudit.video.deformation import Family
 from wmaudit.video.evaluator import Evaluator
@@ -34,7 +35,7 @@ def break_alignment(
     optimiser = torch.optim.Adam([codes.requires_grad_()], s.lr, maximize=True)
     for _ in range(s.iterations):
         loss = misalignment(features, Boxes.of(scene, paths, family(codes)))
-        (codes.grad,) = torch.autograd.grad(loss.sum(), codes)
+        codes.grad = slope(loss, codes)
         optimiser.step()
     found = family(codes.detach())
     return found if starts == 1 else best_of(evaluator, found, seeds)

@@ -11,11 +11,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from wmaudit.core.errors import blamed
 from wmaudit.core.noise import Noise
 from wmaudit.core.spec import Section
 from wmaudit.video.scenes import Format, Scene
@@ -73,8 +75,18 @@ class Backbone(ABC):
         self.sampling = s = sampling
         self.fold = math.isqrt(vae.config.in_channels // 3)
         self.stride = self.fold * 2 ** (len(vae.config.block_out_channels) - 1)  # pixels per cell
-        side, frames = unet.config.sample_size * self.stride, unet.config.get("num_frames", 16)
-        self.format = f = Format(s.frames or frames, s.width or side, s.height or side)
+        with blamed(
+            "The UNet's sample_size and num_frames, or the VAE's scaling_factor, are wrong"
+        ):
+            rows, columns = np.broadcast_to(unet.config.sample_size or 0, 2).tolist()
+            frames = s.frames or int(unet.config.get("num_frames", 16))
+            width, height = (
+                s.width or int(columns) * self.stride,
+                s.height or int(rows) * self.stride,
+            )
+            if not 0 < vae.config.scaling_factor < math.inf:
+                raise ValueError(f"the factor is {vae.config.scaling_factor}")
+        self.format = f = Format(frames, width, height)
         cells = f.height // self.stride, f.width // self.stride
         self.latent_shape = f.frames, unet.config.out_channels, *cells
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -76,6 +77,8 @@ class Steered(ABC, Generic[SettingsT]):
         return self.aligned(self.backbone.inputs(latents, sigma, context)).float().cpu()
 
     def latents(self, scene: Scene, paths: Tensor, image: Tensor, seed: int) -> Tensor:
+        """All that reads the image sees `image`. Its gradient comes through the VAE alone."""
+        scene = replace(scene, image=image.detach().round().clamp(0, 255).byte().numpy())
         context, normal = self._start(scene, [seed])
         context = context._replace(image=self.backbone.encode(image[None, None]))
         steering = self.steer(scene, context, normal, Boxes.of(scene, paths.to(normal)))

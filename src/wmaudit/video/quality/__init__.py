@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.files import typed
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.store import Arrays
 from wmaudit.core.weights import Weights, file_digest
@@ -57,7 +57,7 @@ class Meter:
             )
         for name, place, network in (("FID", settings.fid, inception), ("FVD", settings.fvd, i3d)):
             if place:
-                file = Path(place).expanduser()
+                file = typed(place)
                 features = network.load(Weights.read(file), runtime.device)
                 self.extractors[name] = Extractor(features, file_digest([file]), name == "FVD")
         if settings.model and frames < FEWEST_FRAMES:

@@ -13,7 +13,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
+from wmaudit.core.files import read
+
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")  # for some others, Pillow starts a program
+MOST_PIXELS, LONGEST_SIDE, MOST_TEXT = 64_000_000, 16_384, 10_000_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,10 @@ class Format:
     frames: int
     width: int
     height: int
+
+    def __post_init__(self) -> None:
+        if not (2 <= self.frames <= 256 and all(8 <= n <= 4096 for n in (self.width, self.height))):
+            raise InputError(f"A video has 2 to 256 frames and sides of 8 to 4096 px, not {self}.")
 
     def __str__(self) -> str:
         return f"{self.frames} frames of {self.width}×{self.height}"
@@ -39,6 +47,10 @@ class Scene:
     keys: np.ndarray | None = None  # (N, K, 2): points on each object, from -1 to 1 across its box
     prompt: str = ""
     real: np.ndarray | None = None  # uint8 (F, H, W, 3): what really happened, where that is known
+
+    def __post_init__(self) -> None:
+        with blamed(f"The name of the scene {self.name!r} is not UTF-8. Rename it"):
+            self.name.encode()
 
     @property
     def extent(self) -> np.ndarray:
@@ -70,8 +82,15 @@ def spread(path: np.ndarray, frames: int) -> np.ndarray:
 @contextmanager
 def opened(file: Path, what: str) -> Iterator[Image.Image]:
     """Pillow decodes lazily, so damage may show anywhere in the block."""
-    try:
-        with Image.open(file) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be read as {what} ({error}).") from None
+    with blamed(f"{file} cannot be read as {what}"), Image.open(file, formats=FORMATS) as image:
+        if image.width * image.height > MOST_PIXELS or max(image.size) > LONGEST_SIDE:
+            raise ValueError(
+                f"it is {image.width}×{image.height}, over the limit of {MOST_PIXELS:,} pixels "
+                f"or {LONGEST_SIDE:,} on a side"
+            )
+        yield image
+
+
+def text(file: Path) -> str:
+    with blamed(f"{file} must be saved as UTF-8"):
+        return read(file, MOST_TEXT).decode("utf-8-sig")

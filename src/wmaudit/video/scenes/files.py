@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from wmaudit.core.errors import InputError
 from wmaudit.video import tracking
-from wmaudit.video.scenes import Format, Scene, masks, opened, paths, spread
+from wmaudit.video.scenes import Format, Scene, masks, opened, paths, spread, text
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 MOST_KEYS, LONGEST_PROMPT = 100, 10_000  # text encoders read far less
@@ -92,14 +92,20 @@ def find(path: Path) -> list[Source]:
     raise InputError(f"{path} holds no scene. {HINT}")
 
 
-def read_image(file: Path) -> Image.Image:
-    """Upright 8-bit RGB, as a viewer shows it on white."""
+def read_image(file: Path, behind: str = "white") -> Image.Image:
+    """Upright 8-bit RGB, as a viewer shows it."""
     with opened(file, "an image") as stored:
         image = ImageOps.exif_transpose(stored)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    if image.mode[0] in "IF":
+        values, full = np.asarray(image), 1 if image.mode == "F" else 65_535
+        if not (values.min() >= 0 and values.max() <= full) or 0 < values.max() < full / 16:
+            raise InputError(
+                f"{file} has values from {values.min():g} to {values.max():g}, and its type is "
+                f"read on 0 to {full:,}. Save it with 8 bits per channel."
+            )
+        image = Image.fromarray((values * (255 / full)).round().astype(np.uint8))
+    backdrop = Image.new("RGBA", image.size, behind)
+    return Image.alpha_composite(backdrop, image.convert("RGBA")).convert("RGB")
 
 
 def _check(number: int, request: paths.Request, size: tuple[int, int], frames: int) -> None:
@@ -118,7 +124,8 @@ def _check(number: int, request: paths.Request, size: tuple[int, int], frames: i
 
 
 def _prompts(source: Source) -> list[Path]:
-    places = source.image.with_suffix(".txt"), source.image.with_name("prompt.txt")
+    stems = source.image.stem, "prompt", "Prompt", "PROMPT"
+    places = (source.image.with_name(stem + end) for stem in stems for end in (".txt", ".TXT"))
     return [file for file in places if file.is_file()][:1]
 
 
@@ -130,7 +137,9 @@ def _placed(
     if mask is not None:
         if Path(mask).name != mask or not mask or not file.with_name(mask).is_file():
             raise ValueError(f"the mask {mask!r:.60} is not a file in the same folder")
-        white = np.array(read_image(file.with_name(mask)).convert("L").resize(size)) > 127
+        white = np.array(read_image(file.with_name(mask), "black").convert("L").resize(size)) > 127
+        if white.all() or not white.any():
+            raise ValueError(f"the mask {mask!r:.60} must show the object in white on black")
         box = box + np.outer([-0.5, 0.5], masks.circle(white, wanted)[1])
     with np.errstate(all="ignore"):  # a box with no size is refused later
         keys = np.zeros((1, 2)) if keys is None else (keys - box.mean(0)) / (box[1] - box[0]) * 2
@@ -152,7 +161,7 @@ def read(source: Source, wanted: Format) -> Scene:
             np.array([box[1] - box[0] for box, *_ in requests]),
             np.array([box.mean(0) + spread(p - p[0], wanted.frames) for box, p, *_ in requests]),
             np.array([np.resize(k, (max(map(len, keys)), 2)) for k in keys], np.float32),
-            "".join(_start_of(file) for file in _prompts(source)),
+            "".join(text(file).strip()[:LONGEST_PROMPT] for file in _prompts(source)),
         ).fitted(wanted)
         if not tracking.counted(scene).any():
             raise ValueError("every path is outside the frame after its first point")
@@ -161,8 +170,3 @@ def read(source: Source, wanted: Format) -> Scene:
     except ValueError as error:
         raise InputError(f"In {source.path}, {error}.") from None
     return scene
-
-
-def _start_of(file: Path) -> str:
-    with file.open(encoding="utf-8-sig", errors="replace") as stream:
-        return stream.read(LONGEST_PROMPT).strip()

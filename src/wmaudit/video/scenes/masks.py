@@ -10,6 +10,8 @@ import numpy as np
 from wmaudit.core.errors import InputError
 from wmaudit.video.scenes import Format, opened
 
+FINEST = 4096  # pixels along the copy that a circle is found on
+
 
 def read_ids(file: Path) -> np.ndarray:
     """One whole number per pixel, of up to 32 bits."""
@@ -26,7 +28,7 @@ def circle(mask: np.ndarray, wanted: Format) -> tuple[np.ndarray, np.ndarray]:
     It is a circle in the model's frame, so it is found on a copy with the model's proportions.
     """
     extent, shape = np.array(mask.shape[::-1]), np.array([wanted.width, wanted.height])
-    shape *= max(round((extent / shape).max()), 1)
+    shape *= max(min(round((extent / shape).max()), FINEST // shape.max()), 1)
     stretched = cv2.resize(
         mask.astype(np.uint8), shape.tolist(), None, 0, 0, cv2.INTER_NEAREST_EXACT
     )

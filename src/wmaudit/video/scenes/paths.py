@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import csv
 import json
+import unicodedata
 from collections import defaultdict
 from itertools import product
 from pathlib import Path
@@ -123,6 +124,11 @@ def _table(file: Path) -> list[tuple[int, dict[str, str]]]:
     start, header, dialect = _header(lines)
     if twice := [name for name in COLUMNS if header.count(name) > 1]:
         raise ValueError(f"it has two columns named {twice[0]}")
+    if "frame" not in header and (other := set(header) - {"", *COLUMNS}):
+        raise ValueError(
+            f"the column {min(other)!r:.40} might tell objects or times apart. Name it object or "
+            "frame, or remove it"
+        )
     rows = []
     for number, cells in enumerate(csv.reader(lines[start + 1 :], **dialect), start + 2):
         cells = [cell.strip() for cell in cells]
@@ -140,14 +146,20 @@ def _number(line: int, row: dict[str, str], column: str) -> float:
         raise ValueError(f"line {line} has {row.get(column, '')!r:.40} for {column}") from None
 
 
+def _check_count(objects: int) -> None:
+    if not 0 < objects <= MAX_OBJECTS:
+        raise ValueError(f"it holds {objects} objects; a scene has 1 to {MAX_OBJECTS}")
+
+
 def read_csv(file: Path) -> list[Request]:
     objects: dict[str, list[tuple[float, int, dict[str, str]]]] = defaultdict(list)
     name = ""
     for line, row in _table(file):
-        name = row.get("object", "").lower() or name
+        name = unicodedata.normalize("NFC", row.get("object", "")).lower() or name
         frame = _number(line, row, "frame") if "frame" in row else len(objects[name])
         objects[name].append((frame, line, row))
-    requests = []
+    _check_count(len(objects))
+    requests, spans = [], set()
     for name, rows in objects.items():
         if len(rows) == 1:
             raise ValueError(f"the object {name!r:.40} has too few frames: line {rows[0][1]} alone")
@@ -157,6 +169,11 @@ def read_csv(file: Path) -> list[Request]:
             raise ValueError(
                 f"an object's frames must differ and span under {MAX_FRAMES:,}. "
                 "For several objects, add a column named object"
+            )
+        spans |= {(frames[0], frames[-1])} if "frame" in rows[0][2] else set()
+        if len(spans) > 1:
+            raise ValueError(
+                f"the object {name!r:.40} starts or ends at another frame than the rest"
             )
         keys = np.array([[_number(line, row, axis) for axis in "xy"] for _, line, row in rows])
         half = np.array([_number(*rows[0][1:], side) for side in ("width", "height")]) / 2
@@ -174,8 +191,9 @@ def read(file: Path) -> list[Request]:
         raise ValueError(f"it is over the limit of {MAX_BYTES:,} bytes")
     try:
         requests = READERS[file.suffix.lower()](file)
-    except (csv.Error, json.JSONDecodeError, EOFError, RecursionError) as error:
+    except Exception as error:  # a damaged file can make a parser fail in any way
+        if type(error) is ValueError:
+            raise
         raise ValueError(f"it cannot be parsed ({error})") from None
-    if not 0 < len(requests) <= MAX_OBJECTS:
-        raise ValueError(f"it holds {len(requests)} objects; a scene has 1 to {MAX_OBJECTS}")
+    _check_count(len(requests))
     return requests

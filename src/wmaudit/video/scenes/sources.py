@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.files import typed, within
 from wmaudit.core.seeds import Seeds
 from wmaudit.video.scenes import Format, Scene, files, sprites, vipseg
 
@@ -31,11 +32,18 @@ class BuiltIn:
         return replace(scene, name=f"sprites {self.number + 1}", real=video).fitted(wanted)
 
 
+def needed(path: Path) -> list[Path]:
+    """Every file that scenes from `path` may be read from."""
+    if vipseg.recognise(path):
+        return [*within(path), *filter(None, [vipseg.split(path)])]
+    return [file for source in files.find(path) for file in source.files]
+
+
 def choose(place: str | None, wanted: Format, limit: int, seed: int) -> tuple[list[Source], int]:
     """Up to `limit` sources, and how many there are."""
     if place is None:
         return [BuiltIn(n, Seeds(seed, "test")("scene", n)) for n in range(limit)], limit
-    path = Path(place).expanduser()
+    path = typed(place)
     if vipseg.recognise(path):
         if not (clips := list(islice(vipseg.clips(path, wanted), limit))):
             raise InputError(

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
+from wmaudit.core.files import read
 from wmaudit.core.seeds import digest
 from wmaudit.video import tracking
-from wmaudit.video.scenes import Format, Scene, files, masks, paths
+from wmaudit.video.scenes import Format, Scene, files, masks, paths, text
 
 MASKS, IMAGES, TRACKS, SPLIT = "panomasks", ("imgs", "images"), "test_traject", "val.txt"
 LAST_STUFF = 124  # higher ids are things; 0 is void
@@ -57,15 +58,11 @@ class Clip(NamedTuple):
 
     def _published(self, frames: int) -> dict[int, np.ndarray]:
         assert self.tracks
-        try:
-            if self.tracks.stat().st_size > paths.MAX_BYTES:
-                raise ValueError(f"over {paths.MAX_BYTES:,} bytes")
-            listed = json.loads(self.tracks.read_bytes()).items()
+        with blamed(f"{self.tracks} is not a path for each segment"):
+            listed = json.loads(read(self.tracks, paths.MAX_BYTES)).items()
             found = {int(k): np.array(v[:frames], float).reshape(frames, 2) for k, v in listed}
             if not all((np.abs(path) < 1e9).all() for path in found.values()):
                 raise ValueError("a NaN or infinite coordinate")
-        except (AttributeError, OSError, RecursionError, TypeError, ValueError) as error:
-            raise InputError(f"{self.tracks} is not a path for each segment: {error}.") from None
         return {segment: path + 0.5 for segment, path in found.items() if segment}
 
     def _centroids(self, first: np.ndarray) -> dict[int, np.ndarray]:
@@ -82,11 +79,19 @@ def recognise(folder: Path) -> bool:
     return (folder / MASKS).is_dir()
 
 
+def split(folder: Path) -> Path | None:
+    near = (file for place in (folder, folder / "..") for file in files.entries(place))
+    return next((file for file in near if file.name.lower() == SPLIT), None)
+
+
 def videos(folder: Path) -> list[str]:
     """Those of the validation split, where it is listed, in a fixed random order."""
     names = [entry.name for entry in files.entries(folder / MASKS) if entry.is_dir()]
-    if split := next(filter(Path.is_file, (folder / SPLIT, folder / ".." / SPLIT)), None):
-        names = list(set(names) & set(split.read_text("utf-8-sig", "replace").split()))
+    if file := split(folder):
+        lines = (line.strip(' \t,;"') for line in text(file).splitlines())
+        listed = {line.lower() for line in lines if not line.startswith("#")}
+        if not (names := [name for name in names if name.lower() in listed]):
+            raise InputError(f"No line of {file} names a folder in {folder / MASKS}.")
     return sorted(names, key=digest)
 
 

@@ -66,7 +66,7 @@ def _r2_environment(config: Config, task: str) -> EnvSettings:
 def read_r2dreamer(weights: Weights) -> Run:
     file = weights.source
     beside = file.parent / ".hydra" / "config.yaml", file.parent / "config.yaml"
-    config = Config(beside)
+    config = Config(beside, "model", "env")
     for network in ("rssm", "encoder.cnn", "encoder.mlp", "reward", "cont", "actor", "critic"):
         config.require(f"model.{network}.act", "SiLU")
     config.require("model.encoder.mlp_keys", "$^", ".*")

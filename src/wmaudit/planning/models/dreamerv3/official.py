@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -25,10 +26,12 @@ NETWORKS = ("dyn.rssm", "enc.simple", "rewhead", "conhead", "value", "policy")
 def find(path: Path) -> Path | None:
     """From the run folder, its `ckpt` folder, one save in that, or the file."""
     if path.is_file():
-        return path if path.suffix == ".pkl" or path.name in FILES else None
+        pickled = path.suffix == ".pkl" and not zipfile.is_zipfile(path)  # as torch.save writes
+        return path if pickled or path.name in FILES else None
     for latest in (path / "ckpt" / "latest", path / "latest"):
         if latest.is_file():
-            save = latest.parent / Path(latest.read_text(errors="replace").strip()[:255]).name
+            with latest.open(errors="replace") as stream:
+                save = latest.parent / Path(stream.read(200).strip()).name
             if not (save / FILES[0]).is_file():
                 raise InputError(f"{latest} names a save with no {FILES[0]}. Name a save's folder.")
             return save / FILES[0]
@@ -124,7 +127,7 @@ def _environment(config: Config, task: str) -> EnvSettings:
 def read(file: Path) -> Run:
     weights = read_weights(file)
     beside = (folder / "config.yaml" for folder in file.absolute().parents[:3])
-    config = Config(beside)
+    config = Config(beside, "agent", "env")
     for network in NETWORKS:
         config.require(f"agent.{network}.act", "silu")
         config.require(f"agent.{network}.norm", "rms")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from wmaudit.core.config import read_settings
+from wmaudit.core.config import find_settings
 from wmaudit.core.errors import InputError
 from wmaudit.core.weights import Weights
 from wmaudit.planning.envs import EnvSettings
@@ -82,10 +83,10 @@ class Parts:
 class Config:
     """A run's settings by dotted name. Hydra's plain `${name}` references are followed."""
 
-    def __init__(self, places: Iterable[Path]) -> None:
-        """From the first of `places` that is a file. With none, every setting is its default."""
-        self.file = next(filter(Path.is_file, places), None)
-        self._tree = read_settings(self.file) if self.file else {}
+    def __init__(self, places: Iterable[Path], *sections: str) -> None:
+        """From the first of `places` with one of `sections`. With none, all is at its default."""
+        found = find_settings(places, sections)
+        self.file, self._tree = (found[0], found[1]) if found else (None, {})
 
     def raw(self, name: str, hops: int = 8) -> Any:
         value: Any = self._tree
@@ -99,9 +100,11 @@ class Config:
         """Of the default's type."""
         value, kind = self.raw(name), type(default)
         try:
-            if value is None or kind is type(value):
-                return default if value is None else value
-            if kind in (int, float):
+            if value is None:
+                return default
+            if kind is type(value) and kind not in (int, float):
+                return value
+            if kind in (int, float) and math.isfinite(float(value)):
                 return kind(float(value))  # type: ignore[call-arg]
         except (OverflowError, TypeError, ValueError):
             pass

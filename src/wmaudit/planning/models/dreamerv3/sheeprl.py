@@ -95,7 +95,7 @@ def _refuse_variants(config: Config) -> None:
 
 def read(file: Path, content: Mapping[str, Any]) -> Run:
     beside = (folder / "config.yaml" for folder in file.absolute().parents[:2])
-    config = Config(beside)
+    config = Config(beside, "algo")
     if config.file is None:
         raise InputError(f"{file} is SheepRL's, and needs the config.yaml above its folder.")
     _refuse_variants(config)

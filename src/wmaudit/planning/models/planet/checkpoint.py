@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from pydantic import BaseModel, Field
 
-from wmaudit.core.config import read_settings, validated
+from wmaudit.core.config import find_settings, validated
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import Weights, file_digest
@@ -39,10 +39,9 @@ class PlaNetCheckpoint:
         self._weights = [Weights.read(folder / name) for name in FILES]
         _, rssm, _ = self.networks()
         self._args, assumed = RunArguments(), {}
-        for file in (folder / "args.json", folder.parent / "args.json"):
-            if file.is_file():
-                self._args = validated(RunArguments, read_settings(file), file)
-                break
+        places = folder / "args.json", folder.parent / "args.json"
+        if found := find_settings(places, RunArguments.model_fields):
+            self._args = validated(RunArguments, found[1], found[0])
         else:
             assumed["planner, action repeat"] = "upstream's defaults (no args.json)"
         domain, task = self._args.domain_name, self._args.task_name

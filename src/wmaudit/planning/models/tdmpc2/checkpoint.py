@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from wmaudit.core.config import read_settings, validated
+from wmaudit.core.config import find_settings, validated
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
@@ -21,6 +21,9 @@ from wmaudit.planning.models.tdmpc2.network import IMAGE_SIDE, WorldModel
 from wmaudit.planning.spec import Planner
 
 REPEAT, EPISODE_DECISIONS = 2, 500
+COMMON_KEYS = {"task", "horizon", "iterations", "temperature"}  # which any other config may have
+GYM_TASKS = {"mujoco-walker": "gym/Walker2d-v4", "mujoco-halfcheetah": "gym/HalfCheetah-v4"}
+GYM_TASKS["bipedal-walker"] = "gym/BipedalWalker-v3"
 # The head of upstream's mt30 and mt80 lists. Their other tasks are not in dm_control.
 MULTI_TASKS = tuple(
     f"dmc/{domain}-{task}"
@@ -40,7 +43,7 @@ MULTI_TASKS = tuple(
 )
 
 
-class RunConfig(BaseModel):
+class RunConfig(BaseModel, allow_inf_nan=False):
     """The part of upstream's config.yaml that acting depends on, with upstream's defaults."""
 
     task: str | None = None
@@ -68,11 +71,10 @@ class RunConfig(BaseModel):
 
 def _find_config(file: Path) -> RunConfig | None:
     """Beside the file, or in the run folder above `models/`."""
-    for folder in file.parents[: 2 if file.parent.name == "models" else 1]:
-        for candidate in (folder / "config.yaml", folder / ".hydra" / "config.yaml"):
-            if candidate.is_file() and "num_pi_trajs" in (settings := read_settings(candidate)):
-                return validated(RunConfig, settings, candidate)
-    return None
+    folders = file.parents[: 2 if file.parent.name == "models" else 1]
+    places = (folder / name for folder in folders for name in ("config.yaml", ".hydra/config.yaml"))
+    found = find_settings(places, RunConfig.model_fields.keys() - COMMON_KEYS)
+    return validated(RunConfig, found[1], found[0]) if found else None
 
 
 def _task_in_path(file: Path) -> str | None:
@@ -106,9 +108,15 @@ class TDMPC2Checkpoint:
         assumed = {}
         if found is None:
             assumed["planner, bin range, SimNorm groups"] = "upstream's defaults (no config.yaml)"
-        name = None if self.tasks else config.task or _task_in_path(file)
-        self.task = name and f"dmc/{name}"
-        if self.task and not config.task:
+        # Upstream saves no config with a run, so the one beside it may be its template.
+        named = set() if self.tasks else set(filter(None, [config.task, _task_in_path(file)]))
+        name = named.pop() if len(named) == 1 else None
+        self.task = name and GYM_TASKS.get(name, f"dmc/{name}")
+        if len(named) > 1:
+            assumed["task"] = (
+                f"none, as the config and the path differ ({', '.join(sorted(named))})"
+            )
+        elif self.task and not config.task:
             assumed["task"] = f"{self.task}, from the file's path"
         facts = {
             "layout": "old" if layout.is_old(weights) else "current",
