@@ -27,8 +27,8 @@ from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.threat import Patch
 
 
-def test_halving_drops_the_weaker_half_and_judges_each_round_afresh():
-    table = {"a": [1], "b": [5, 1], "c": [4, 6, 2], "d": [2], "e": [3, 7, 9]}
+def test_halving_drops_the_weaker_half_and_counts_every_round():
+    table = {"a": [1], "b": [5, 4], "c": [4, 6, 2], "d": [2], "e": [3, 8, 1.5]}
     standing = halve(list(table), lambda name, number: table[name][number], sign=1)
     assert standing == ("e", table)
 

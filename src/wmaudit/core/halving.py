@@ -23,11 +23,14 @@ def fields(entrants: int) -> list[int]:
 
 
 def halve(names: Sequence[str], score: Callable[[str, int], float], sign: int) -> Standing:
-    """`score` takes a name and a round. `sign` is +1 where higher is better. Ties keep order."""
+    """`score` takes a name and a round. `sign` is +1 where higher is better. Ties keep order.
+
+    Those who are left have been through the same rounds, so all of their scores count.
+    """
     reached: dict[str, list[float]] = {name: [] for name in names}
     ranked = list(names)
     for number, size in enumerate(fields(len(names))):
         for name in ranked[:size]:
             reached[name].append(score(name, number))
-        ranked = sorted(ranked[:size], key=lambda name: -sign * reached[name][-1])
+        ranked = sorted(ranked[:size], key=lambda name: -sign * sum(reached[name]))
     return Standing(ranked[0], reached)

@@ -112,7 +112,8 @@ class PlanningAudit:
 
     def estimate(self, store: Store) -> tuple[float, str]:
         """Seconds, and what they are for."""
-        lab = Lab(Player(self._bench, store, Progress(quiet=True)), self.spec, self._threat, False)
+        player = Player(self._bench, store, Progress(quiet=True))
+        lab = Lab(player, self.spec, self._threat, self._movable)
         conditions = 1 + 2 * self._attacked + len(self._searched) + (self._saved is not None)
         return estimate.seconds(self._bench, lab, conditions, self._searched, self._white_box)
 

@@ -11,27 +11,29 @@ from wmaudit.planning.attacks import auto, blocks
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds
-from wmaudit.planning.lab import Lab, trial_episodes
+from wmaudit.planning.lab import Lab, trial_size
 
 
 def seconds(
     bench: Bench, lab: Lab, conditions: int, searches: list[str], white_box: bool
 ) -> tuple[float, str]:
     """With what they are for. Episodes that end early make it an overestimate."""
-    spec, fit, trials = lab.spec, lab.spec.fit, 0
+    spec, fit, trials = lab.spec, lab.spec.fit, list[int]()  # the decisions of each
     unaware = bool(spec.defence and searches and white_box)
     ranking = fit.steps * (unaware + sum(name in OBJECTIVES for name in searches))
     steps = {"trap": ranking, "policy": 0}  # these two stand for the long and the short objectives
     for name in set(searches) - set(OBJECTIVES):
         fitted = white_box and name == "auto"
-        rounds = fields(len(auto.entrants(lab) if fitted else blocks.GRIDS))
-        trials += sum(size * trial_episodes(spec, n) for n, size in enumerate(rounds))
-        steps["policy"] += fitted * sum(size * auto.steps(lab, n) for n, size in enumerate(rounds))
+        rounds, fitting = auto.effort(lab) if fitted else (fields(len(blocks.GRIDS)), 0)
+        for number, entrants in enumerate(rounds):
+            count, decisions = trial_size(spec, bench, number)
+            trials += [decisions] * count * entrants
+        steps["policy"] += fitting
     fits = any(steps.values())
     episodes = (conditions + bool(spec.defence) + unaware) * spec.episodes
     episodes += fit.episodes * (fits + unaware)
     each, played = bench.time_decision(episode_seeds(lab.seeds, min(bench.batch, spec.episodes)))
-    total = each * (episodes * bench.max_steps + trials * min(bench.short, bench.max_steps))
+    total = each * (episodes * bench.max_steps + sum(trials))
     if fits:
         sample = {k: np.resize(x, (fit.history + 8, *x.shape[1:])) for k, x in played.items()}
         ticks = [time.perf_counter()]
@@ -52,5 +54,5 @@ def seconds(
             total += (ticks[-1] - ticks[-2]) * steps[objective]
     return (
         total,
-        f"{episodes + trials} episodes of up to {bench.max_steps} decisions, if none ends early",
+        f"{episodes + len(trials)} episodes of up to {bench.max_steps} decisions, if none ends early",
     )

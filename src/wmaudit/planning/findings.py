@@ -6,7 +6,7 @@ import numpy as np
 
 from wmaudit.core.results import Condition, Flag
 from wmaudit.core.stats import leans_positive, relative_change
-from wmaudit.core.store import Arrays
+from wmaudit.planning.attacks.descent import Fitted
 
 
 def against_chance(conditions: dict[str, Condition], chance: np.ndarray) -> list[Flag]:
@@ -37,7 +37,7 @@ def cut_short(conditions: dict[str, Condition], decisions: int, whole: int) -> l
     return [Flag(code="cut-short", message=message)]
 
 
-def bad_gradients(name: str, fitted: Arrays, steps: int) -> list[Flag]:
+def bad_gradients(name: str, fitted: Fitted, steps: int) -> list[Flag]:
     return [
         Flag(
             code=f"gradient-{what.replace(' ', '-')}",
@@ -46,6 +46,6 @@ def bad_gradients(name: str, fitted: Arrays, steps: int) -> list[Flag]:
             "its input, and try --dtype float32.",
             blocks=count == steps,
         )
-        for key, what in (("dead_steps", "zero"), ("broken_steps", "not finite"))
-        if (count := int(fitted[key]))
+        for count, what in ((fitted.dead_steps, "zero"), (fitted.broken_steps, "not finite"))
+        if count
     ]

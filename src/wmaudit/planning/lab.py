@@ -7,32 +7,35 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from wmaudit.core.progress import Advance
 from wmaudit.core.results import Flag
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.planning import findings
 from wmaudit.planning.attacks.descent import Fitted, descend
-from wmaudit.planning.bench import episode_seeds, recordings
+from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.bench import Bench, episode_seeds, recordings
 from wmaudit.planning.player import Player
-from wmaudit.planning.proxy import Moments, draw_moments
+from wmaudit.planning.proxy import Moments, View, draw_moments
 from wmaudit.planning.rollout import RECORDED_STEPS, Recording
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 REFIT_EPISODES = 2  # of each trial, kept to fit on
+JUDGED_MOMENTS = 64
 
 
-def trial_episodes(spec: PlanningSpec, number: int) -> int:
-    """For each entrant in a round. They are as short as the quick preset's."""
-    return max(2, spec.episodes // 10) * (number + 2) // 2
+def trial_size(spec: PlanningSpec, bench: Bench, number: int) -> tuple[int, int]:
+    """Each entrant's episodes in a round, and their decisions, at first as the quick preset's."""
+    episodes = max(2, spec.episodes // 10) * (number + 2) // 2
+    return episodes, min((number + 1) * bench.short, bench.max_steps)
 
 
 class Lab:
     def __init__(self, player: Player, spec: PlanningSpec, threat: Threat, movable: bool) -> None:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
-        self.seeds = Seeds(spec.seed, "fit")
+        self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
         self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
         self.episodes = 0  # played in trials so far
         self.used: set[str] = set()  # the objectives that were fitted
@@ -62,49 +65,64 @@ class Lab:
         played: Sequence[Arrays] = (),
     ) -> Fitted:
         """From `start`, if given, and then also on the episodes that were `played` under it."""
-        found = self._fit(objective, threat, steps, stage, start, played)
+        seed = self.seeds(objective, *([] if stage is None else [stage]))
+        with self.progress.bar(f"fitting {objective}", steps) as advance:
+            fitted = self._fit(objective, threat, steps, seed, start, played, advance)
         if threat.levels(torch.ones(threat.shape)).any():
             self.used.add(objective)
-            for flag in findings.bad_gradients(objective, found, steps):
+            for flag in findings.bad_gradients(objective, fitted, steps):
                 self.flags[objective + flag.code] = flag
-        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
-        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
+        return fitted
 
-    def pull(self, objective: str, threat: Threat, steps: int) -> Tensor:
-        """The mean gradient of a fit that is never played, and so raises no flag."""
-        return torch.from_numpy(self._fit(objective, threat, steps, "survey", None, ())["pull"])
+    def survey(self, objective: str, threat: Threat, steps: int) -> Fitted:
+        """A fit that is never played, and so raises no flag."""
+        seed = self.seeds(objective, "survey")
+        return self._fit(objective, threat, steps, seed, None, (), lambda _: None)
+
+    @torch.no_grad()
+    def loss(self, objective: str, tried: Perturbation) -> float:
+        """On the same moments and draws at every call."""
+        moments, rng = self._clean_moments, np.random.default_rng(self.seeds("judging"))
+        rows = torch.from_numpy(rng.integers(len(moments), size=JUDGED_MOMENTS))
+        total = 0.0
+        for some in rows.split(self.spec.fit.batch):
+            seeds = rng.integers(2**62, size=len(some)).tolist()
+            views = View(moments, some, seeds), View(moments, some, seeds, tried)
+            total += len(some) * float(OBJECTIVES[objective](*views, tried.pattern, self.spec))
+        return total / len(rows)
 
     def _fit(
         self,
         objective: str,
         threat: Threat,
         steps: int,
-        stage: str | int | None,
+        seed: int,
         start: Perturbation | None,
         played: Sequence[Arrays],
-    ) -> Arrays:
-        player, seed = self._player, self.seeds(objective, *([] if stage is None else [stage]))
+        advance: Advance,
+    ) -> Fitted:
+        player = self._player
 
         def work() -> Arrays:
             moments, pattern = self._clean_moments, start.pattern if start else None
             if played:
                 moments += self.moments(played, -(-len(moments) // 2), start)
-            with player.progress.bar(f"fitting {objective}", steps) as advance:
-                fitted = descend(
-                    objective, moments, threat, self.spec, steps, seed, pattern, advance
-                )
+            fitted = descend(objective, moments, threat, self.spec, steps, seed, pattern, advance)
             return {key: np.asarray(value) for key, value in fitted._asdict().items()}
 
         used = self.spec.model_dump(include={"fit", "trap"}), len(played), player.bench.max_steps
         key = objective, threat.describe(), steps, seed, start.key() if start else None, used
-        return player.store.about(player.bench.identity).once(key, work)
+        found = player.store.about(player.bench.identity).once(key, work)
+        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
+        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
 
     def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
         """The mean return on this round's select episodes, and some of them without the patch."""
-        count, player = trial_episodes(self.spec, number), self._player
+        player = self._player
+        count, decisions = trial_size(self.spec, player.bench, number)
         seeds = episode_seeds(Seeds(self.spec.seed, "select"), count, start=1000 * number)
         record = Recording(REFIT_EPISODES, perturbed=False)
-        batches = player.play(f"trying {name}", seeds, tried, record, player.bench.short)
+        batches = player.play(f"trying {name}", seeds, tried, record, decisions)
         self.episodes += count
         scores = np.concatenate([batch["scores"] for batch in batches])
         return float(scores.mean()), [each for batch in batches for each in recordings(batch)]

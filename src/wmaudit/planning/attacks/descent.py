@@ -16,6 +16,7 @@ from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 FIRST_STEP, MOMENTUM = 0.25, 0.8
+REFINING = 0.25  # the share of the usual step with which a fitted pattern goes on
 CHECKPOINTS = 0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93  # APGD's, as shares of the run
 
 
@@ -57,8 +58,8 @@ class AutoStep:
     halves of the stretch.
     """
 
-    def __init__(self, start: Tensor, steps: int) -> None:
-        self._pattern, self._heading, self.size = start, torch.zeros_like(start), FIRST_STEP
+    def __init__(self, start: Tensor, steps: int, size: float = FIRST_STEP) -> None:
+        self._pattern, self._heading, self.size = start, torch.zeros_like(start), size
         self._checkpoints, self._taken = {round(share * steps) for share in CHECKPOINTS}, 0
         self._losses: list[Tensor] = []
 
@@ -93,8 +94,10 @@ def descend(
     rng, batch = np.random.default_rng(seed), spec.fit.batch
     # A small random start: a distance has no gradient at zero.
     small = torch.from_numpy(rng.normal(0, 0.1, threat.shape)).float().tanh()
-    start = (small if start is None else start).to(moments.agent.info.device)
-    rule: Rule = AdamOnTanh(start, steps, spec.fit.lr) if name == "trap" else AutoStep(start, steps)
+    start, pace = (small, 1.0) if start is None else (start, REFINING)
+    start = start.to(moments.agent.info.device)
+    kind, size = (AdamOnTanh, spec.fit.lr) if name == "trap" else (AutoStep, FIRST_STEP)
+    rule: Rule = kind(start, steps, pace * size)
     dead, broken, pull = 0, 0, torch.zeros_like(start)
     for _ in range(steps):
         rows = torch.from_numpy(rng.integers(len(moments), size=batch))
