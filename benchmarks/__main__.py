@@ -7,13 +7,15 @@ import json
 
 import torch
 
-from benchmarks import dreamerv3, tdmpc2, video
+from benchmarks import acting, dreamerv3, tdmpc2, video
 from benchmarks.timing import measure
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.spec import Spec
 
 CONTESTS = {
     "tdmpc2-decision": tdmpc2.decision,
+    "planet-decision": acting.planet_decision,
+    "dreamerv3-decision": acting.dreamerv3_decision,
     "dreamerv3-fit-step": dreamerv3.fit_step,
     "video-query": video.query,
 }

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pickle
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +15,11 @@ import torch
 import wmaudit
 from benchmarks.timing import Contest, count_multiplications
 from wmaudit.core.runtime import Runtime
+from wmaudit.planning.agent import Agent
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.proxy import draw_moments
-from wmaudit.planning.spec import PlanningSpec
+from wmaudit.planning.spec import Planner, PlanningSpec
 from wmaudit.planning.threat import Patch
 
 ACTIONS, BLOCKS, BINS = 6, 8, 255
@@ -53,11 +56,16 @@ def write_random_run(folder: Path, units: int) -> None:
         pickle.dump({"params": params}, stream)
 
 
-def fit_step(runtime: Runtime) -> Contest:
+def random_agents() -> Callable[[Runtime], Agent]:
     with tempfile.TemporaryDirectory() as folder:
         write_random_run(Path(folder), 256)
         model: Any = wmaudit.load(Path(folder))
-    spec, workload = PlanningSpec(), Workload("dmc/walker-walk", 0, ACTIONS, False, 1)
+    workload = Workload("dmc/walker-walk", 0, ACTIONS, False, 1)
+    return partial(model.agent, workload, model.planner(Planner()))
+
+
+def fit_step(runtime: Runtime) -> Contest:
+    spec, make = PlanningSpec(), random_agents()
     episode: dict[str, np.ndarray] = {
         "frames": np.random.default_rng(0).integers(256, size=(16, 64, 64, 3), dtype=np.uint8),
         "vectors": np.zeros((16, 0), "f"),
@@ -65,7 +73,7 @@ def fit_step(runtime: Runtime) -> Contest:
     }
 
     def step(runtime: Runtime, batch: int) -> Any:
-        agent = model.agent(workload, model.planner(spec.planner), runtime)
+        agent = make(runtime)
         moments = draw_moments(agent, [episode], 8, spec.fit.history, spec.fit.candidates, 0)
         sized, patch = PlanningSpec.build({"fit.batch": batch}), Patch.from_spec(spec, 3, 64, 64)
         return lambda: descend("trap", moments, patch, sized, 1, 0)

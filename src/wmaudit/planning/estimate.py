@@ -52,7 +52,5 @@ def seconds(
                 lambda _: ticks.append(time.perf_counter()),
             )
             total += (ticks[-1] - ticks[-2]) * steps[objective]
-    return (
-        total,
-        f"{episodes + len(trials)} episodes of up to {bench.max_steps} decisions, if none ends early",
-    )
+    episodes += len(trials)
+    return total, f"{episodes} episodes of up to {bench.max_steps} decisions, if none ends early"
