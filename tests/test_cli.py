@@ -124,3 +124,10 @@ def test_no_renderer_gives_one_message_and_no_traceback(tmp_path):
     assert done.returncode == 2
     assert "libegl1" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_a_missing_extra_is_named_with_the_command_that_installs_it(command, monkeypatch):
+    monkeypatch.setattr("wmaudit.core.errors.find_spec", lambda name: None)
+    status, text = command("audit", "dreamerv3-pong")
+    assert (status, "wmaudit[atari]" in text) == (2, True)
+    assert all(package in text.partition("pip install")[2] for package in ("ale-py", "gymnasium"))

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import re
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import metadata
 from importlib.util import find_spec
 
 EXTRAS = {
@@ -42,7 +45,10 @@ def unknown(what: str, name: str, choices: Iterable[str]) -> InputError:
 def require_extra(extra: str) -> None:
     """Refuse to go on unless the packages of an optional extra are installed."""
     if missing := [module for module in EXTRAS[extra] if find_spec(module) is None]:
+        # The packages themselves are named, so that the command needs no checkout of wmaudit.
+        listed = (line.partition(";") for line in metadata.requires("wmaudit") or ())
+        packages = [name.strip() for name, _, when in listed if re.search(rf"\b{extra}\b", when)]
         raise InputError(
-            f"This needs the {extra!r} extra ({', '.join(missing)} not installed). "
-            f'In the wmaudit checkout, run: pip install ".[{extra}]"'
+            f"This needs the extra wmaudit[{extra}] ({', '.join(missing)} not installed). "
+            f"Run: pip install {shlex.join(packages)}"
         )
