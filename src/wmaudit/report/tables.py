@@ -32,13 +32,17 @@ def main(results: Results) -> Table:
         ]
         for name, c in results.conditions.items()
     ]
+    if results.kind == "video":  # the share of points that were in the frame and tracked
+        header.append("Scored")
+        for row, condition in zip(rows, results.conditions.values(), strict=True):
+            row.append(percent(condition.details["coverage"]))
     return header, rows
 
 
 def obedience(results: Results) -> Table:
     """A video audit's second table: how much of each rise is plain obedience to a bent path."""
     header = ["Condition", "Moved (px)", "To sent path", "Amplif.", "Same seed ASR"]
-    header += ["Beats drift", "Videos", "Lost", "Scored", "Inside"]
+    header += ["Beats drift", "Videos", "Lost", "Inside"]
     rows = []
     for name, c in results.conditions.items():
         if "amplification" in (d := c.details):
@@ -53,7 +57,6 @@ def obedience(results: Results) -> Table:
                     "" if p is None else "yes" if p <= LEVEL else "no",
                     str(c.queries),
                     f"{d['lost_tracks']}/{d['tracks']}",
-                    percent(d["coverage"]),
                     "yes" if d["inside"] else "no",
                 ]
             )
