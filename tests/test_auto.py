@@ -22,8 +22,11 @@ from wmaudit.core.progress import Progress
 from wmaudit.core.seeds import SPLITS
 from wmaudit.core.store import Store
 from wmaudit.planning import defences, rollout
+from wmaudit.planning.attacks import places
 from wmaudit.planning.attacks.descent import FIRST_STEP, AutoStep
 from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.lab import Lab
+from wmaudit.planning.player import Player
 from wmaudit.planning.threat import Patch
 
 
@@ -52,13 +55,32 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     report = audit(tmp_path, toys.Corner(), attacks=["auto", "trap"])
     auto, trap = report.conditions["auto"], report.conditions["trap"]
     assert trap.effect.mean == 0 < 0.3 < auto.effect.mean
-    assert auto.details["members"]["winner"].endswith("at 0,11")
+    place = auto.details["members"]["winner"].partition(" ")[2]
+    assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
     assert played.count("fit") + played.count("select") <= auto.queries == 2 + 6 * 2 + 3 * 3 + 2 * 4
     assert played.count("test") == 12 * len(report.conditions)
-    assert "at 0,11" in report.verdict
+    assert place in report.verdict
     again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")
     assert scores(again)["patch"] == auto.scores
+
+
+def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):
+    class Numb(toys.Reader):
+        """The middle always counts a little. The corner counts far more, once it stands out."""
+
+        def forward(self, observation):
+            corner = (observation[:, :, 11:, :5] - observation[:, :, :1, 15:].detach()).mean(
+                (1, 2, 3)
+            )
+            return 0.1 * super().forward(observation) + (corner[:, None] / 32) ** 3
+
+    settings = {"area": 0.1, "fit.steps": 100, "fit.episodes": 1}
+    job = api.prepare(api.load(Numb()), settings)
+    player = Player(job._bench, Store(tmp_path, {}), Progress(quiet=True))
+    lab = Lab(player, job.spec, job._threat, movable=True)
+    (best,) = places.scouted(lab, lab.threat, 1)
+    assert (best.x, best.y) == (0, 11)
 
 
 def test_a_position_that_the_user_names_is_kept(tmp_path):
