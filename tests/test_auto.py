@@ -58,7 +58,8 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     place = auto.details["members"]["winner"].partition(" ")[2]
     assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
-    assert played.count("fit") + played.count("select") <= auto.queries == 2 + 6 * 2 + 3 * 3 + 2 * 4
+    charged = 2 + 2 * len(auto.details["members"]["reached"]) + 8 * 3 + 4 * 4 + 2 * 5
+    assert played.count("fit") + played.count("select") <= auto.queries == charged
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
     again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")
@@ -69,11 +70,19 @@ def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):
     class Numb(toys.Reader):
         """The middle always counts a little. The corner counts far more, once it stands out."""
 
+        info = wmaudit.AgentInfo(actions=1, horizon=2, policy=True)
+
         def forward(self, observation):
-            corner = (observation[:, :, 11:, :5] - observation[:, :, :1, 15:].detach()).mean(
-                (1, 2, 3)
+            corner = (
+                observation[:, :, 11:, :5].mean((1, 2, 3)) - observation.flatten(1).median(1).values
             )
             return 0.1 * super().forward(observation) + (corner[:, None] / 32) ** 3
+
+        def policy(self, state):
+            return state["level"]
+
+        def imagine(self, state, actions, noise):
+            return super().imagine(state, actions.expand(-1, -1, 2, -1), noise)
 
     settings = {"area": 0.1, "fit.steps": 100, "fit.episodes": 1}
     job = api.prepare(api.load(Numb()), settings)

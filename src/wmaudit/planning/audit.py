@@ -184,11 +184,7 @@ class PlanningAudit:
         plan |= {name: self._search(lab, name) for name in self._searched}
         if spec.defence and self._searched and self._white_box:
             plan["non-adaptive"] = self._search(Lab(bare, spec, threat, False), "trap")
-        failed = sum(flag.blocks for flag in lab.flags.values())
-        for flag in lab.flags.values():  # one search that fails leaves the others their verdict
-            self._flags.append(
-                flag.model_copy(update={"blocks": flag.blocks and failed >= len(lab.used)})
-            )
+        self._flags += lab.flags
         for name, (_, perturbation, *_) in plan.items():
             assert perturbation
             patchfile.write(

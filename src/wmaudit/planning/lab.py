@@ -38,8 +38,14 @@ class Lab:
         self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
         self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
         self.episodes = 0  # played in trials so far
-        self.used: set[str] = set()  # the objectives that were fitted
-        self.flags: dict[str, Flag] = {}
+        self._doubts: dict[str, list[Flag]] = {}  # of each objective's soundest fit
+
+    @property
+    def flags(self) -> list[Flag]:
+        """One search that fails leaves the others their verdict."""
+        failed = all(any(flag.blocks for flag in each) for each in self._doubts.values())
+        found = (flag for each in self._doubts.values() for flag in each)
+        return [flag.model_copy(update={"blocks": flag.blocks and failed}) for flag in found]
 
     @cached_property
     def proxy(self) -> list[Arrays]:
@@ -69,9 +75,12 @@ class Lab:
         with self.progress.bar(f"fitting {objective}", steps) as advance:
             fitted = self._fit(objective, threat, steps, seed, start, played, advance)
         if threat.levels(torch.ones(threat.shape)).any():
-            self.used.add(objective)
-            for flag in findings.bad_gradients(objective, fitted, steps):
-                self.flags[objective + flag.code] = flag
+            # A place where the agent does not look gives no gradient, and that is no fault.
+            doubts = findings.bad_gradients(objective, fitted, steps)
+            both = self._doubts.get(objective, doubts), doubts
+            self._doubts[objective] = min(
+                both, key=lambda each: sum(1 + 2 * f.blocks for f in each)
+            )
         return fitted
 
     def survey(self, objective: str, threat: Threat, steps: int) -> Fitted:
