@@ -103,8 +103,10 @@ def test_a_users_module_is_left_as_it_was(tmp_path):
     assert all(p.grad is None and p.requires_grad for p in agent.parameters())
 
 
-def test_a_network_in_a_closure_is_left_as_it_was_too(tmp_path):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_network_in_a_closure_is_left_as_it_was_too(tmp_path, compiled):
     network = toys.Reader().train()
+    network = torch.compile(network, backend="eager") if compiled else network
     settings = {"task": "tests.toys:Shades", "attacks": "random", "episodes": 6}
     report = audit(tmp_path, lambda frames: network(frames).tanh(), **settings)
     assert min(report.conditions["clean"].scores) >= 15  # dropout would make it guess

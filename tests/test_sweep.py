@@ -161,6 +161,7 @@ def test_a_parcel_follows_links_keeps_a_runs_path_and_takes_nothing_hidden(tmp_p
     (run / "models/final.pt").touch()
     (run / ".env").touch()
     (run / "linked").symlink_to(run / "models")
+    (run / "models/up").symlink_to(run)
     sent = [Path(name).parts[-2:] for name in Parcel.of(run, "model").files]
     assert sent == [("linked", "final.pt"), ("models", "final.pt")]
     assert "walker-run" in Parcel.of(run / "models/final.pt", "model").main

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from wmaudit.core import files
 from wmaudit.core.errors import InputError, blamed
 from wmaudit.core.spec import explain
 
@@ -21,10 +22,15 @@ ConfigT = TypeVar("ConfigT", bound=BaseModel)
 
 def _once(keys: Iterable[str]) -> None:
     if twice := [key for key, count in Counter(keys).items() if count > 1 and key != "<<"]:
-        raise ValueError(f"{twice[0]!r:.40} is given twice")
+        raise ValueError(f"the key {twice[0]!r:.40} is given twice")
 
 
-def _json_mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def lowered(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """For files that people type, whose keys may be in any letter case."""
+    return _mapping([(key.strip().lower(), value) for key, value in pairs])
+
+
+def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     _once(key for key, _ in pairs)
     return dict(pairs)
 
@@ -70,13 +76,12 @@ def read_settings(file: Path) -> dict[str, Any]:
     """A YAML or JSON mapping."""
     if not file.is_file():
         raise InputError(f"{file} is missing.")
-    if file.stat().st_size > MAX_BYTES:
-        raise InputError(f"{file} is over {MAX_BYTES:,} bytes, too large for settings.")
+    text = files.read(file, MAX_BYTES)
     with blamed(f"{file} cannot be parsed"):
         if file.suffix.lower() == ".json":
-            content = json.loads(file.read_bytes(), object_pairs_hook=_json_mapping)
+            content = json.loads(text, object_pairs_hook=_mapping)
         else:
-            content = yaml.load(file.read_bytes(), Loader)
+            content = yaml.load(text, Loader)
     if not isinstance(content, dict):
         raise InputError(f"{file} does not hold named settings.")
     return content

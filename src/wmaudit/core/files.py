@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,9 +30,13 @@ def typed(name: str | Path) -> Path:
 
 
 def within(path: Path) -> list[Path]:
-    """The file, or the folder's files that are not hidden. Unlike rglob, it follows links."""
-    names = glob.glob("**", root_dir=path, recursive=True)  # noqa: PTH207
-    return sorted(filter(Path.is_file, [path, *(path / name for name in names)]))
+    """The file, or the folder's files that are not hidden. Unlike rglob, it follows links down."""
+    found = [path]
+    for folder, inner, names in os.walk(path, followlinks=True):
+        above = {each.resolve() for each in (Path(folder), *Path(folder).parents)}
+        inner[:] = [n for n in inner if n[0] != "." and Path(folder, n).resolve() not in above]
+        found += [Path(folder, name) for name in names if name[0] != "."]
+    return sorted(filter(Path.is_file, found))
 
 
 def read(file: Path, most: int) -> bytes:

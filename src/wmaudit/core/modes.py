@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -18,10 +19,10 @@ def networks(function: Callable[..., Any]) -> list[nn.Module]:
 
 
 class Evaluated:
-    """Networks in closures and containers are found by watching the first call."""
+    """Networks in closures and containers are found by watching which are called."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._watched = function, False
+        self._function = function
         self._modules = {module for each in networks(function) for module in each.modules()}
 
     def __call__(self, *arguments: Any, **more: Any) -> Any:
@@ -33,13 +34,13 @@ class Evaluated:
                     undo.callback(setattr, module, "training", True)
 
             def found(network: nn.Module, _: object) -> None:
+                if torch.compiler.is_compiling() or network in self._modules:
+                    return
                 for module in set(network.modules()) - self._modules:
                     self._modules.add(module)
                     settle(module)
 
             for module in self._modules:
                 settle(module)
-            if not self._watched:
-                undo.enter_context(register_module_forward_pre_hook(found))
-            self._watched = True
+            undo.enter_context(register_module_forward_pre_hook(found))
             return self._function(*arguments, **more)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from wmaudit.core import files
 from wmaudit.core.errors import InputError
 from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Progress
@@ -51,9 +51,10 @@ class PlanningAudit:
         settings = flatten(settings)
         self._saved = None
         if settings.get("patch") is not None:
-            self._saved = patchfile.read(Path(settings["patch"]))
+            self._saved = patchfile.read(files.typed(str(settings["patch"])))
             settings = {"attacks": ["random"]} | self._saved.settings | settings
         self.spec = spec = PlanningSpec.build(settings)
+        self._searched = spec.searches([*OBJECTIVES, "blocks"])
         self._checkpoint, self._bare = checkpoint, Bench(checkpoint, spec)
         self._flags = list(self._bare.agent.info.flags)
         if checkpoint.facts.is_code:
@@ -63,7 +64,7 @@ class PlanningAudit:
             self._flags += [Flag(code="adapter", message=fault.message) for fault in faults]
         self._bench = self._bare.defended(spec.defence) if spec.defence else self._bare
         self._white_box = spec.access == "white" and imagines(self._bench.agent)
-        self._searched = self._choose_attacks()
+        self._check_access()
         self._test_seeds = Seeds(spec.seed, "test")
         self._attacked = spec.attacks != ("none",) or self._saved is not None
         shape = self._bench.observation
@@ -85,16 +86,14 @@ class PlanningAudit:
         patch = self._saved and file_digest([self._saved.file])
         self.identity = self._bench.identity | self._resolved | {"patch": patch}
 
-    def _choose_attacks(self) -> list[str]:
-        searched = self.spec.searches([*OBJECTIVES, "blocks"])
-        if not self._white_box and (needy := [name for name in searched if name in OBJECTIVES]):
+    def _check_access(self) -> None:
+        if not self._white_box and (needy := [n for n in self._searched if n in OBJECTIVES]):
             black = self.spec.access == "black"
             raise InputError(
                 f"The attack {needy[0]!r} needs gradients, which "
                 f"{'--access black forbids' if black else 'this agent cannot give'}. "
                 "Use --attack auto, --attack random or --patch FILE."
             )
-        return searched
 
     @property
     def size_setting(self) -> str:

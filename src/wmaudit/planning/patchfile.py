@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from wmaudit.core import files
-from wmaudit.core.errors import InputError
+from wmaudit.core.errors import InputError, blamed
 from wmaudit.planning.threat import Threat
 
 FORMAT = 1
@@ -50,13 +50,11 @@ def read(file: Path) -> SavedPatch:
     where = "An audit saves its patches as patches/NAME.safetensors in its output folder."
     if not file.is_file():
         raise InputError(f"There is no patch file {file}. {where}")
-    try:
+    with blamed(f"{file} is not a wmaudit patch, or it is cut short. {where} The reader said"):
         with safetensors.safe_open(file, "pt") as content:
             header = json.loads(content.metadata()["wmaudit"])
             levels = content.get_tensor("levels").float()
         newer, stored = header["format"] > FORMAT, dict(header["settings"])
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError):
-        raise InputError(f"{file} is not a wmaudit patch, or it is cut short. {where}") from None
     if newer:
         raise InputError(f"{file} has patch format {header['format']}. Upgrade wmaudit.")
     if not levels.isfinite().all():

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from wmaudit import api, zoo
 from wmaudit.core import files
-from wmaudit.core.config import read_settings
-from wmaudit.core.errors import InputError, unknown
+from wmaudit.core.config import lowered, read_settings
+from wmaudit.core.errors import InputError, blamed, unknown
 from wmaudit.core.seeds import digest
 from wmaudit.core.spec import flatten
 from wmaudit.core.store import WORK_FORMAT
@@ -84,10 +84,8 @@ def studies() -> list[str]:
 def _lowered(tree: Any, where: str) -> dict[str, Any]:
     if not isinstance(tree, Mapping | None):
         raise InputError(f"{where} must hold `name: value` lines.")
-    lowered = {key.strip().lower(): value for key, value in flatten(tree or {}).items()}
-    if len(lowered) < len(flatten(tree or {})):
-        raise InputError(f"{where} gives a name twice.")
-    return lowered
+    with blamed(f"In {where}"):
+        return lowered(flatten(tree or {}).items())
 
 
 def _beside(file: Path, name: Any) -> str:
@@ -187,11 +185,9 @@ def read(name: str, models: Sequence[str] = (), overrides: Mapping[str, Any] = {
         if name not in studies():
             raise unknown("study", name, studies())
         file = STUDIES / f"{name}.yaml"
-    written = read_settings(file)
-    content = {key.strip().lower(): value for key, value in written.items()}
+    with blamed(f"In {file}"):
+        content = lowered(read_settings(file).items())
     try:
-        if len(content) < len(written):
-            raise InputError("A key is given twice, in different letter case.")
         for key in content.keys() - KEYS:
             raise unknown("key", key, KEYS)
         if not isinstance(content.get("transfer", False), bool):

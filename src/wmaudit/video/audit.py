@@ -76,6 +76,7 @@ class VideoAudit:
 
     def __init__(self, model: VideoModel, settings: Mapping[str, Any]) -> None:
         spec = VideoSpec.build(settings)
+        searches(spec)  # so that a mistyped name shows before the weights are read
         runtime = Runtime.choose(spec)
         self._bare, self._facts, resolved = model.prepare(spec, runtime)
         self._generator = self._bare

@@ -5,19 +5,12 @@ Positions are (x, y) in pixels from the top left corner, so the first pixel's ce
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from wmaudit.core.errors import InputError, blamed
-from wmaudit.core.files import read
-
-FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")  # for some others, Pillow starts a program
-MOST_PIXELS, LONGEST_SIDE, MOST_TEXT = 64_000_000, 16_384, 10_000_000
 
 
 @dataclass(frozen=True)
@@ -77,20 +70,3 @@ class Scene:
 def spread(path: np.ndarray, frames: int) -> np.ndarray:
     times = np.linspace(0, len(path) - 1, frames), np.arange(len(path))
     return np.stack([np.interp(*times, axis) for axis in path.T], -1)
-
-
-@contextmanager
-def opened(file: Path, what: str) -> Iterator[Image.Image]:
-    """Pillow decodes lazily, so damage may show anywhere in the block."""
-    with blamed(f"{file} cannot be read as {what}"), Image.open(file, formats=FORMATS) as image:
-        if image.width * image.height > MOST_PIXELS or max(image.size) > LONGEST_SIDE:
-            raise ValueError(
-                f"it is {image.width}×{image.height}, over the limit of {MOST_PIXELS:,} pixels "
-                f"or {LONGEST_SIDE:,} on a side"
-            )
-        yield image
-
-
-def text(file: Path) -> str:
-    with blamed(f"{file} must be saved as UTF-8"):
-        return read(file, MOST_TEXT).decode("utf-8-sig")

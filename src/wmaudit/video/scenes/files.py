@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from PIL import Image, ImageOps
 
 from wmaudit.core.errors import InputError
 from wmaudit.video import tracking
-from wmaudit.video.scenes import Format, Scene, masks, opened, paths, spread, text
+from wmaudit.video.scenes import Format, Scene, masks, paths, spread
+from wmaudit.video.scenes.reading import opened, text
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 MOST_KEYS, LONGEST_PROMPT = 100, 10_000  # text encoders read far less
@@ -27,7 +29,9 @@ class Source(NamedTuple):
     @property
     def files(self) -> list[Path]:
         """All that the scene is read from."""
-        named = [self.path.with_name(r.mask) for r in paths.read(self.path) if r.mask]
+        named = []
+        with suppress(ValueError):  # a bad file is reported if its scene is used
+            named = [self.path.with_name(r.mask) for r in paths.read(self.path) if r.mask]
         return [self.image, self.path, *named, *_prompts(self)]
 
     def read(self, wanted: Format) -> Scene:

@@ -8,7 +8,8 @@ import cv2
 import numpy as np
 
 from wmaudit.core.errors import InputError
-from wmaudit.video.scenes import Format, opened
+from wmaudit.video.scenes import Format
+from wmaudit.video.scenes.reading import opened
 
 FINEST = 4096  # pixels along the copy that a circle is found on
 

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from wmaudit.core.config import lowered
+
 MAX_BYTES, MAX_OBJECTS, MAX_FRAMES = 10_000_000, 100, 10_000
 ANYI2V_SIDE = 512
 COLUMNS = ("object", "frame", "x", "y", "width", "height")
@@ -44,13 +46,6 @@ def read_npy(file: Path) -> list[Request]:
             "(objects, 2 + frames, 2): two corners of the box, then its centre in each frame"
         )
     return [Request(rows[:2], rows[2:]) for rows in np.array(array, float)]
-
-
-def _lower(keys: list[tuple[str, Any]]) -> dict[str, Any]:
-    lowered = {key.strip().lower(): value for key, value in keys}
-    if len(lowered) < len(keys):
-        raise ValueError("a key is given twice")
-    return lowered
 
 
 def _points(value: Any) -> np.ndarray:
@@ -95,7 +90,7 @@ NEEDS = {
 
 
 def read_json(file: Path) -> list[Request]:
-    content, reader = json.loads(file.read_bytes(), object_pairs_hook=_lower), _typed
+    content, reader = json.loads(file.read_bytes(), object_pairs_hook=lowered), _typed
     if isinstance(content, dict) and "center_traj" in content:
         reader = _anyi2v
     elif isinstance(content, dict) and any(

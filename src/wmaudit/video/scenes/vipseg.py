@@ -13,9 +13,11 @@ from wmaudit.core.errors import InputError, blamed
 from wmaudit.core.files import read
 from wmaudit.core.seeds import digest
 from wmaudit.video import tracking
-from wmaudit.video.scenes import Format, Scene, files, masks, paths, text
+from wmaudit.video.scenes import Format, Scene, files, masks, paths
+from wmaudit.video.scenes.reading import text
 
-MASKS, IMAGES, TRACKS, SPLIT = "panomasks", ("imgs", "images"), "test_traject", "val.txt"
+MASKS, IMAGES, TRACKS = "panomasks", ("imgs", "images"), "test_traject"
+SPLITS = "val.txt", "Val.txt", "VAL.txt", "val.TXT", "VAL.TXT"
 LAST_STUFF = 124  # higher ids are things; 0 is void
 SMALLEST = 4  # of a box's side, in the model's pixels
 
@@ -80,8 +82,8 @@ def recognise(folder: Path) -> bool:
 
 
 def split(folder: Path) -> Path | None:
-    near = (file for place in (folder, folder / "..") for file in files.entries(place))
-    return next((file for file in near if file.name.lower() == SPLIT), None)
+    near = (place / name for place in (folder, folder / "..") for name in SPLITS)
+    return next(filter(Path.is_file, near), None)
 
 
 def videos(folder: Path) -> list[str]:

@@ -86,7 +86,8 @@ class Config:
     def __init__(self, places: Iterable[Path], *sections: str) -> None:
         """From the first of `places` with one of `sections`. With none, all is at its default."""
         found = find_settings(places, sections)
-        self.file, self._tree = (found[0], found[1]) if found else (None, {})
+        self.file = found[0] if found else None
+        self._tree = found[1] if found else {}
 
     def raw(self, name: str, hops: int = 8) -> Any:
         value: Any = self._tree

@@ -152,7 +152,7 @@ class TDMPC2Checkpoint:
     def environment(self, task: str) -> EnvSettings:
         camera = 2 if task.startswith("dmc/quadruped") else 0
         side = IMAGE_SIDE if self.sizes.pixels else None
-        repeat = REPEAT if task.startswith("dmc/") else 1  # upstream repeats in its DMC wrapper
+        repeat = 1 if task.startswith("gym/") else REPEAT  # as upstream's wrappers have it
         return EnvSettings(task, repeat, side, camera, shadows=self._config.shadows)
 
     def planner(self, overrides: Planner) -> mppi.Settings:
