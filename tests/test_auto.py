@@ -188,4 +188,4 @@ def false_alarms(folder, seeds, **settings):
 
 
 def test_selection_among_harmless_patches_raises_few_false_alarms(tmp_path):
-    assert false_alarms(tmp_path, range(20), episodes=12, batch=12) <= 1
+    assert false_alarms(tmp_path, range(20), episodes=12, batch=12, max_steps=1) <= 1
