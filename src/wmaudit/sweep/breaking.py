@@ -39,7 +39,7 @@ def find(
             f"--level must be above 0, and --along one of {', '.join(LADDERS)} that is not set too."
         )
     ladder, cells = LADDERS[along], dict[float, Cell]()
-    failing, passing = -1, len(ladder)
+    failing, passing, doubt = -1, len(ladder), ""
     while passing - failing > 1:
         middle = (failing + passing + 1) // 2
         budget = ladder[middle]
@@ -52,11 +52,15 @@ def find(
             raise InputError(found.errors[0])
         results = next(each.results for each in found.audits if each.axes[along] == budget)
         passes = words.damage(results) > level and words.verdict(results).status == "weak"
+        if words.damage(results) > level and not passes:
+            doubt += (
+                f" At {budget:g} it is above that level, but not significant; use more samples."
+            )
         failing, passing = (failing, middle) if passes else (middle, passing)
     if passing == len(ladder):
-        return found, f"No {along} up to {ladder[-1]:g} was found to do over {level:.0%} of damage."
+        return found, f"No {along} up to {ladder[-1]:g} was shown to do over {level:.0%}.{doubt}"
     below = f", and not at {ladder[failing]:g}" if failing >= 0 else ", the smallest that is tried"
     return found, (
-        f"The damage passes {level:.0%} at {along} {ladder[passing]:g}{below}. "
+        f"The damage passes {level:.0%} at {along} {ladder[passing]:g}{below}.{doubt} "
         "A stronger attack may need less."
     )
