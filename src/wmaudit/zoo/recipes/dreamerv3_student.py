@@ -110,7 +110,10 @@ def train_student(
                     ends = (x[-2:].flatten(0, 1) for x in (deter, stoch))
                     loss = loss + 0.2 * dream_loss(model, *ends)
             # The next batch that starts here goes on from these states, as upstream's replay does.
-            replay["deter"][at + 1], replay["stoch"][at + 1] = deter.detach(), stoch.detach() > 0.5
+            # One sequence at a time, since threads would race where two overlap.
+            for row, after in enumerate(at.T + 1):
+                replay["deter"][after] = deter[:, row].detach()
+                replay["stoch"][after] = stoch[:, row].detach() > 0.5
             done = (number + update / UPDATES) / lessons.rounds
             losses.append((optimiser.descend(loss, done), copying.item()))
         log.info(
