@@ -155,3 +155,21 @@ def test_the_image_threat_runs_through_a_defence(tmp_path):
     assert {"undefended", "non-adaptive", "auto"} <= report.conditions.keys()
     assert report.conditions["auto"].scores != report.conditions["clean"].scores
     assert report.conditions["auto"].details["largest_displacement"] == 0
+
+
+def test_a_batch_equals_one_at_a_time_under_classifier_free_guidance():
+    model, scene = wmaudit.load("sgi2v-small"), sprites.clip(0)[0]
+    generator = model.generator(model.settings("sgi2v", Sampler(guidance=2)), EXACT)
+    paths = torch.tensor(scene.paths)
+    both = torch.stack([paths, paths[:, :1].expand_as(paths)])
+    alone = [generator.generate(scene, both[row, None], [row])[0] for row in (0, 1)]
+    assert np.abs(generator.generate(scene, both, [0, 1]).astype(int) - alone).mean() < 0.5
+
+
+def test_a_clean_objmc_of_zero_leaves_the_rise_undefined(tmp_path, monkeypatch):
+    monkeypatch.setattr(tracking, "error_shares", lambda points, *_: np.zeros(points.shape[:-2]))
+    settings = {"limit": 2, "attacks": "random", "quality.model": None, "quiet": True}
+    report = wmaudit.audit(lambda image, path: np.stack([image] * 8), out=tmp_path, **settings)
+    assert report.conditions["clean"].scores == [0, 0]
+    assert report.conditions["random"].effect.mean is None
+    assert "undefined" in (tmp_path / "report.html").read_text()
