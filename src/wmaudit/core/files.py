@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +45,10 @@ def read(file: Path, most: int) -> bytes:
         if os.fstat(stream.fileno()).st_size > most:
             raise InputError(f"{file} is over the limit of {most:,} bytes.")
         return stream.read(most)
+
+
+def unpacked_size(archive: zipfile.ZipFile) -> int:
+    return sum(part.file_size for part in archive.infolist())
 
 
 def write(file: Path, content: bytes) -> None:

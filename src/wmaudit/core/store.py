@@ -104,6 +104,6 @@ def read_media(folder: Path, conditions: Iterable[str]) -> dict[str, Arrays]:
     kept = {name: kept[name] for name in conditions if name in kept}
     for file in kept.values():
         with blamed(f"{file} is damaged. Remove it"), zipfile.ZipFile(file) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MOST_MEDIA:
+            if files.unpacked_size(archive) > MOST_MEDIA:
                 raise ValueError(f"it unpacks to over {MOST_MEDIA:,} bytes")
     return {name: read_arrays(file) for name, file in kept.items()}

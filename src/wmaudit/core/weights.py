@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from wmaudit.core import pickles
 from wmaudit.core.errors import InputError, blamed
+from wmaudit.core.files import unpacked_size
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".safetensors")
 OLD_FORMAT_PICKLES, MOST_GROWTH = 5, 100
@@ -70,10 +71,7 @@ def _check_pickles(file: Path) -> None:
                 pickles.check_nesting(stream)
             return
         with zipfile.ZipFile(stream) as archive:
-            if (
-                sum(part.file_size for part in archive.infolist())
-                > MOST_GROWTH * file.stat().st_size
-            ):
+            if unpacked_size(archive) > MOST_GROWTH * file.stat().st_size:
                 raise InputError(f"{file} unpacks to over {MOST_GROWTH} times its size.")
             if any(name.endswith("/constants.pkl") for name in archive.namelist()):
                 raise InputError(
