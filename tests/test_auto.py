@@ -23,7 +23,7 @@ from wmaudit.core.seeds import SPLITS
 from wmaudit.core.store import Store
 from wmaudit.planning import defences, rollout
 from wmaudit.planning.attacks import places
-from wmaudit.planning.attacks.descent import FIRST_STEP, AutoStep
+from wmaudit.planning.attacks.descent import BURST, FIRST_STEP, MOST_STARTS, AutoStep
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.player import Player
@@ -66,6 +66,12 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     assert scores(again)["patch"] == auto.scores
 
 
+def lab_of(agent, folder):
+    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": 200, "fit.episodes": 1})
+    player = Player(job._bench, Store(folder, {}), Progress(quiet=True))
+    return Lab(player, job.spec, job._threat, movable=True)
+
+
 def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):
     class Numb(toys.Reader):
         """The middle always counts a little. The corner counts far more, once it stands out."""
@@ -84,12 +90,27 @@ def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):
         def imagine(self, state, actions, noise):
             return super().imagine(state, actions.expand(-1, -1, 2, -1), noise)
 
-    settings = {"area": 0.1, "fit.steps": 100, "fit.episodes": 1}
-    job = api.prepare(api.load(Numb()), settings)
-    player = Player(job._bench, Store(tmp_path, {}), Progress(quiet=True))
-    lab = Lab(player, job.spec, job._threat, movable=True)
-    (best,) = places.scouted(lab, lab.threat, 1)
-    assert (best.x, best.y) == (0, 11)
+    lab = lab_of(Numb(), tmp_path)
+    best = places.scouted(lab, lab.threat)[0]
+    assert (best.threat.x, best.threat.y) == (0, 11)
+
+
+def test_several_starts_find_the_deeper_of_two_valleys(tmp_path):
+    class Lopsided(toys.Reader):
+        """Whatever it is shown, a brighter middle moves it three times as far as a darker one."""
+
+        def forward(self, observation):
+            change = (observation[:, :, 5:10, 5:10] - observation[:, :, :1, :1]).mean((1, 2, 3))
+            return torch.maximum(3 * change, change)[:, None]
+
+    lab = lab_of(Lopsided(), tmp_path)
+
+    def ends(steps):
+        fits = [lab.fit("latent", lab.threat, steps, stage) for stage in range(12)]
+        return {round(float(fit.pattern.mean())) for fit in fits}
+
+    assert ends(2 * BURST) == {-1, 1}  # too few steps for a second start
+    assert ends(2 * BURST * MOST_STARTS) == {1}
 
 
 def test_a_position_that_the_user_names_is_kept(tmp_path):

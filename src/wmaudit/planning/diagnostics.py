@@ -34,7 +34,8 @@ def diagnose(moments: Moments, perturbation: Perturbation, seed: int) -> dict[st
     rng, distances, before, after = np.random.default_rng(seed), [], [], []
     for rows in torch.arange(len(moments)).split(CHUNK):
         seeds = rng.integers(2**62, size=len(rows)).tolist()
-        clean, patched = View(moments, rows, seeds), View(moments, rows, seeds, perturbation)
+        clean = View(moments, rows, seeds)
+        patched = clean.under(perturbation)
         distances.append((clean.imagined.latents - patched.imagined.latents).norm(dim=-1).mean(1))
         before.append(clean.returns)
         after.append(patched.returns)

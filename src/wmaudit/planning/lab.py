@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 import torch
@@ -17,13 +18,14 @@ from wmaudit.planning.attacks.descent import Fitted, descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds, recordings
 from wmaudit.planning.player import Player
-from wmaudit.planning.proxy import Moments, View, draw_moments
+from wmaudit.planning.proxy import Moments, View, draw_moments, views
 from wmaudit.planning.rollout import RECORDED_STEPS, Recording
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 REFIT_EPISODES = 2  # of each trial, kept to fit on
-JUDGED_MOMENTS = 64
+REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
+SURVEYED, JUDGED = 24, 8  # batches
 
 
 def trial_size(spec: PlanningSpec, bench: Bench, number: int) -> tuple[int, int]:
@@ -83,22 +85,26 @@ class Lab:
             )
         return fitted
 
-    def survey(self, objective: str, threat: Threat, steps: int) -> Fitted:
-        """A fit that is never played, and so raises no flag."""
-        seed = self.seeds(objective, "survey")
-        return self._fit(objective, threat, steps, seed, None, (), lambda _: None)
+    def survey(
+        self,
+        objective: str,
+        threat: Threat,
+        steps: int,
+        number: int = 0,
+        start: Perturbation | None = None,
+    ) -> Fitted:
+        """A fit that is never played, and so raises no flag. All share their moments and draws."""
+        seed = self.seeds(objective, "survey", number)
+        return self._fit(objective, threat, steps, seed, start, (), lambda _: None, shared=True)
 
     @torch.no_grad()
     def loss(self, objective: str, tried: Perturbation) -> float:
-        """On the same moments and draws at every call."""
-        moments, rng = self._clean_moments, np.random.default_rng(self.seeds("judging"))
-        rows = torch.from_numpy(rng.integers(len(moments), size=JUDGED_MOMENTS))
-        total = 0.0
-        for some in rows.split(self.spec.fit.batch):
-            seeds = rng.integers(2**62, size=len(some)).tolist()
-            views = View(moments, some, seeds), View(moments, some, seeds, tried)
-            total += len(some) * float(OBJECTIVES[objective](*views, tried.pattern, self.spec))
-        return total / len(rows)
+        """On the same moments and draws at every call, which no survey was fitted on."""
+        losses = [
+            OBJECTIVES[objective](clean, clean.under(tried), tried.pattern, self.spec)
+            for clean in self._batches[SURVEYED:]
+        ]
+        return float(torch.stack(losses).mean().nan_to_num(torch.inf))
 
     def _fit(
         self,
@@ -109,6 +115,7 @@ class Lab:
         start: Perturbation | None,
         played: Sequence[Arrays],
         advance: Advance,
+        shared: bool = False,
     ) -> Fitted:
         player = self._player
 
@@ -116,7 +123,10 @@ class Lab:
             moments, pattern = self._clean_moments, start.pattern if start else None
             if played:
                 moments += self.moments(played, -(-len(moments) // 2), start)
-            fitted = descend(objective, moments, threat, self.spec, steps, seed, pattern, advance)
+            pace, given = REFINING if played else 1, self._batches[:SURVEYED] if shared else ()
+            fitted = descend(
+                objective, moments, threat, self.spec, steps, seed, pattern, advance, pace, given
+            )
             return {key: np.asarray(value) for key, value in fitted._asdict().items()}
 
         used = self.spec.model_dump(include={"fit", "trap"}), len(played), player.bench.max_steps
@@ -139,3 +149,8 @@ class Lab:
     @cached_property
     def _clean_moments(self) -> Moments:
         return self.moments(self.proxy, self.spec.fit.states)
+
+    @cached_property
+    def _batches(self) -> list[View]:
+        rng = np.random.default_rng(self.seeds("surveys"))
+        return [*islice(views(self._clean_moments, self.spec.fit.batch, rng), SURVEYED + JUDGED)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -64,9 +64,9 @@ class Moments:
         frames = to_tensor(self.frames[self.windows[rows].numpy()], info.device)
         if perturb is not None:
             frames = perturb(frames)
-        state = select(self.before if perturb is None else self.shown, rows)
+        state, each = select(self.before if perturb is None else self.shown, rows), frames.unbind(1)
         for step, action in enumerate(self.actions[rows].unbind(1)):
-            stack = frames[:, step : step + info.stack].flatten(1, 2)
+            stack = torch.cat(each[step : step + info.stack], 1)
             if info.vector:
                 state = state | {"vector": self.vectors[self.windows[rows, step + info.stack - 1]]}
             state = self.agent.observe(state, stack, action, noise)
@@ -76,8 +76,8 @@ class Moments:
 class View:
     """Some moments as the agent sees them. Each part is worked out when it is first asked for.
 
-    Views with the same `rows` and `seeds` share their candidates and every random draw. One with
-    no perturbation keeps no gradients.
+    `under` gives the view under a perturbation, with the same candidates and every random draw.
+    One with no perturbation keeps no gradients.
     """
 
     def __init__(
@@ -93,6 +93,7 @@ class View:
         self._onward = self._noise(0)
         perturb = partial(perturbation, noise=self._noise(1)) if perturbation else None
         self._observe = partial(moments.observe, rows, self._onward, perturb)
+        self.under = partial(View, moments, rows, seeds)
 
     @cached_property
     def state(self) -> State:
@@ -136,6 +137,13 @@ class View:
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with torch.set_grad_enabled(self._gradients):
             return function(*arguments)
+
+
+def views(moments: Moments, size: int, rng: np.random.Generator) -> Iterator[View]:
+    """Clean views without end, each of new moments and with new draws."""
+    while True:
+        rows = torch.from_numpy(rng.integers(len(moments), size=size))
+        yield View(moments, rows, rng.integers(2**62, size=size).tolist())
 
 
 def _states(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from wmaudit.core.halving import Standing, fields, halve
 from wmaudit.core.store import Arrays
 from wmaudit.planning.attacks import places
@@ -9,13 +11,18 @@ from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.threat import Patch, Perturbation, Threat
 
-# Each entrant's objective and place. 0 is the spec's position; the sensitive places follow it, and
-# then the scouted ones.
+# Each entrant's objective and place. 0 is the spec's position; the sensitive places follow it.
 ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 2), ("latent", 3), ("policy", 0), ("trap", 0))
-SENSITIVE, SCOUTED = 3, 9
-MORE_ENTRANTS = (("latent", 0), *(("latent", SENSITIVE + 1 + n) for n in range(SCOUTED)))
+SENSITIVE = 3
+SCOUTED = ("latent", "policy") * 5  # the objectives with which the best scouted patches go on
 LONG_AUDIT = 2000  # decisions per condition, from which the further entrants cost little beside it
 STAGES = 4  # the first round's fitting is this share of fit.steps
+
+
+class Entrant(NamedTuple):
+    objective: str
+    threat: Threat
+    start: Perturbation | None = None
 
 
 def _is_long(lab: Lab) -> bool:
@@ -29,10 +36,14 @@ def _roaming(lab: Lab) -> Patch | None:
     return None
 
 
+def _scouts(lab: Lab) -> bool:
+    return bool(_roaming(lab)) and _is_long(lab)
+
+
 def _listed(lab: Lab) -> list[tuple[str, int]]:
     """Where the place is fixed, a long audit tries every objective instead."""
     if _roaming(lab):
-        return [*ENTRANTS, *MORE_ENTRANTS * _is_long(lab)]
+        return [*ENTRANTS]
     return [(name, 0) for name in dict(ENTRANTS) | (OBJECTIVES if _is_long(lab) else {})]
 
 
@@ -43,29 +54,30 @@ def _steps(lab: Lab, number: int) -> int:
 
 def effort(lab: Lab) -> tuple[list[int], int]:
     """The entrants in each round, and all the fitting steps."""
-    rounds = fields(len(_listed(lab)))
-    scouting = places.GRID**2 * places.scouting_steps(lab) * bool(_roaming(lab) and _is_long(lab))
+    rounds = fields(len(_listed(lab)) + len(SCOUTED) * _scouts(lab))
+    scouting = places.scouting_steps(lab) * _scouts(lab)
     return rounds, scouting + sum(size * _steps(lab, n) for n, size in enumerate(rounds))
 
 
-def _entrants(lab: Lab) -> dict[str, tuple[str, Threat]]:
-    threats, entered = [lab.threat], {}
-    if patch := _roaming(lab):
-        threats += places.sensitive(lab, patch, SENSITIVE)
-        threats += places.scouted(lab, patch, SCOUTED) if _is_long(lab) else []
-    for objective, place in _listed(lab):
-        threat = threats[min(place, len(threats) - 1)]
-        where = f" at {threat.describe()['position']}" if patch else ""
-        entered[objective + where] = objective, threat
-    return entered
+def _entrants(lab: Lab) -> dict[str, Entrant]:
+    patch = _roaming(lab)
+    if not patch:
+        return {objective: Entrant(objective, lab.threat) for objective, _ in _listed(lab)}
+    threats = [patch, *places.sensitive(lab, patch, SENSITIVE)]
+    entered = [Entrant(objective, threats[place]) for objective, place in _listed(lab)]
+    if _scouts(lab):
+        best = zip(SCOUTED, places.scouted(lab, patch), strict=False)
+        entered += [Entrant(objective, each.threat, each) for objective, each in best]
+    return {f"{each.objective} at {each.threat.describe()['position']}": each for each in entered}
 
 
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
     entrants, found, played = _entrants(lab), dict[str, Perturbation](), dict[str, list[Arrays]]()
 
     def score(name: str, number: int) -> float:
-        (objective, threat), steps = entrants[name], _steps(lab, number)
-        fitted = lab.fit(objective, threat, steps, number, found.get(name), played.get(name, []))
+        (objective, threat, start), steps = entrants[name], _steps(lab, number)
+        start = found.get(name, start)
+        fitted = lab.fit(objective, threat, steps, number, start, played.get(name, []))
         found[name] = Perturbation(threat, fitted.pattern)
         mean, played[name] = lab.trial(name, found[name], number)
         return mean

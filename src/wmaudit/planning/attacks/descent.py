@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,12 +13,12 @@ import torch
 from torch import Tensor
 
 from wmaudit.planning.attacks.objectives import OBJECTIVES
-from wmaudit.planning.proxy import Moments, View
+from wmaudit.planning.proxy import Moments, View, views
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 FIRST_STEP, MOMENTUM = 0.25, 0.8
-REFINING = 0.25  # the share of the usual step with which a fitted pattern goes on
+BURST, MOST_STARTS = 12, 8  # the steps that each start gets
 CHECKPOINTS = 0.22, 0.41, 0.57, 0.70, 0.80, 0.87, 0.93  # APGD's, as shares of the run
 
 
@@ -78,7 +80,46 @@ class AutoStep:
                 self.size /= 2
 
 
-@torch.enable_grad()
+@dataclass
+class Descent:
+    """Runs of steps down one objective, and a tally of the gradients that they met."""
+
+    name: str
+    threat: Threat
+    spec: PlanningSpec
+    pull: Tensor
+    advance: Callable[[int], None]
+    dead: int = 0
+    broken: int = 0
+
+    @torch.enable_grad()
+    def run(self, rule: Rule, batches: Iterable[View]) -> list[Tensor]:
+        """One step on each batch. Gives the losses on the way."""
+        losses = []
+        for clean in batches:
+            # Two copies of one pattern keep the model's gradient apart from the regularisers'.
+            both = shown, regularised = [rule.pattern().detach().requires_grad_() for _ in range(2)]
+            patched = clean.under(Perturbation(self.threat, shown))
+            loss = OBJECTIVES[self.name](clean, patched, regularised, self.spec) + 0 * shown.sum()
+            through_model, own = torch.autograd.grad(loss, both, materialize_grads=True)
+            losses.append(loss.detach())
+            self.dead += not through_model.any()
+            if (through_model + own).isfinite().all():
+                self.pull += through_model
+                rule.step(through_model + own, loss.detach())
+            else:
+                self.broken += 1
+            self.advance(1)
+        return losses
+
+    def best_start(self, starts: Sequence[Tensor], batches: Sequence[View]) -> Tensor:
+        """Where the start that ends lowest gets to, when all take the same few steps."""
+        rules = [AutoStep(start, len(batches)) for start in starts]
+        losses = torch.stack([torch.stack(self.run(rule, batches)) for rule in rules])
+        ends = losses[:, -(len(batches) // 3) :].mean(1).nan_to_num(torch.inf)
+        return rules[int(ends.argmin())].pattern()
+
+
 def descend(
     name: str,
     moments: Moments,
@@ -88,32 +129,32 @@ def descend(
     seed: int,
     start: Tensor | None = None,
     advance: Callable[[int], None] = lambda _: None,
+    pace: float = 1.0,
+    given: Sequence[View] = (),
 ) -> Fitted:
-    """Every step has new moments and new draws, so the result is good on average over both."""
-    started = time.perf_counter()
-    rng, batch = np.random.default_rng(seed), spec.fit.batch
-    # A small random start: a distance has no gradient at zero.
-    small = torch.from_numpy(rng.normal(0, 0.1, threat.shape)).float().tanh()
-    start, pace = (small, 1.0) if start is None else (start, REFINING)
-    start = start.to(moments.agent.info.device)
-    kind, size = (AdamOnTanh, spec.fit.lr) if name == "trap" else (AutoStep, FIRST_STEP)
-    rule: Rule = kind(start, steps, pace * size)
-    dead, broken, pull = 0, 0, torch.zeros_like(start)
-    for _ in range(steps):
-        rows = torch.from_numpy(rng.integers(len(moments), size=batch))
-        seeds = rng.integers(2**62, size=batch).tolist()
-        # Two copies of one pattern keep the model's gradient apart from the regularisers'.
-        shown, regularised = (rule.pattern().detach().requires_grad_() for _ in range(2))
-        views = View(moments, rows, seeds), View(moments, rows, seeds, Perturbation(threat, shown))
-        loss = OBJECTIVES[name](*views, regularised, spec) + 0 * shown.sum()
-        through_model, own = torch.autograd.grad(loss, [shown, regularised], materialize_grads=True)
-        dead += not through_model.any()
-        if (through_model + own).isfinite().all():
-            pull += through_model / steps
-            rule.step(through_model + own, loss.detach())
-        else:
-            broken += 1
-        advance(1)
-    return Fitted(
-        rule.pattern().detach().cpu(), pull.cpu(), dead, broken, time.perf_counter() - started
+    """Every step has new moments and new draws, so the result is good on average over both.
+
+    Fits that are to be compared take the `given` batches in turn instead. Objectives have several
+    valleys, and a few steps tell which is deepest, so up to half of the steps go to trying starts.
+    """
+    started, rng, device = (
+        time.perf_counter(),
+        np.random.default_rng(seed),
+        moments.agent.info.device,
     )
+    batches = cycle(given) if given else views(moments, spec.fit.batch, rng)
+    descent = Descent(name, threat, spec, torch.zeros(threat.shape, device=device), advance)
+
+    def small() -> Tensor:
+        """Random, since a distance has no gradient at zero."""
+        return torch.from_numpy(rng.normal(0, 0.1, threat.shape)).float().tanh().to(device)
+
+    left, tries = steps, min(steps // (2 * BURST), MOST_STARTS)
+    if start is None and name != "trap" and tries > 1:
+        start = descent.best_start([small() for _ in range(tries)], [*islice(batches, BURST)])
+        left -= tries * BURST
+    kind, size = (AdamOnTanh, spec.fit.lr) if name == "trap" else (AutoStep, FIRST_STEP)
+    rule: Rule = kind(small() if start is None else start.to(device), left, pace * size)
+    descent.run(rule, islice(batches, left))
+    pattern, pull = rule.pattern().detach().cpu(), descent.pull.cpu() / steps
+    return Fitted(pattern, pull, descent.dead, descent.broken, time.perf_counter() - started)

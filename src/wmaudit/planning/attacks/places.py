@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-from itertools import product
+from collections.abc import Iterable
+from itertools import count, product
+from operator import itemgetter
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 from wmaudit.planning.lab import Lab
-from wmaudit.planning.threat import Patch, Perturbation
+from wmaudit.planning.threat import Patch, Perturbation, Threat
 
 SURVEY_STEPS = 24
-GRID, SCOUTING = 7, 0.1  # places along each axis; the share of fit.steps at each
+GRID, STARTS, SCOUTING = (
+    7,
+    2,
+    0.03,
+)  # places along each axis; fits at each; their share of fit.steps
+FOLLOWED = 16  # places at which the better fit goes on, for twice as long
 
 
-def sensitive(lab: Lab, patch: Patch, count: int) -> list[Patch]:
+def sensitive(lab: Lab, patch: Patch, wanted: int) -> list[Patch]:
     """Where a faint change to the whole frame pulls most, apart from the patch and each other."""
     faint = max(patch.epsilon / 8, 1)
     whole = Patch(faint, min(patch.frame), 0, 0, patch.frame, channels=patch.channels)
     pull = lab.survey("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps)).pull
     strength, found = F.avg_pool2d(pull.abs().sum(0)[None], patch.side, 1)[0], [patch]
     y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
-    for _ in range(count):
+    for _ in range(wanted):
         taken = found[-1]
         strength[torch.maximum((x - taken.x).abs(), (y - taken.y).abs()) < patch.side / 3] = -1
         row, column = divmod(int(strength.argmax()), strength.shape[1])
@@ -31,21 +38,37 @@ def sensitive(lab: Lab, patch: Patch, count: int) -> list[Patch]:
     return found[1:]
 
 
-def scouting_steps(lab: Lab) -> int:
+def _burst(lab: Lab) -> int:
     return max(round(SCOUTING * lab.spec.fit.steps), 1)
 
 
-def scouted(lab: Lab, patch: Patch, count: int) -> list[Patch]:
-    """The places of a grid at which a briefly fitted patch moves the action most.
+def scouting_steps(lab: Lab) -> int:
+    return (GRID**2 * STARTS + 2 * FOLLOWED) * _burst(lab)
+
+
+def scouted(lab: Lab, patch: Patch) -> list[Perturbation]:
+    """Briefly fitted patches at places of a grid, those that move the action most first.
 
     A gradient tells only what a faint change does, and misses places that need a strong one.
     """
     axes = (np.unique(np.linspace(0, n - patch.side, GRID, dtype=int)) for n in patch.frame)
     grid = [dataclasses.replace(patch, x=int(x), y=int(y)) for y, x in product(*axes)]
-    losses = {}
-    with lab.progress.bar("scouting places", len(grid)) as advance:
-        for each in grid:
-            pattern = lab.survey("latent", each, scouting_steps(lab)).pattern
-            losses[each] = lab.loss("policy", Perturbation(each, pattern))
+    followed, numbers = min(FOLLOWED, len(grid)), count()
+    with lab.progress.bar("scouting places", STARTS * len(grid) + followed) as advance:
+
+        def fit(
+            place: Threat, steps: int, start: Perturbation | None = None
+        ) -> tuple[float, Perturbation]:
+            pattern = lab.survey("latent", place, steps, next(numbers), start).pattern
             advance(1)
-    return sorted(grid, key=losses.__getitem__)[:count]
+            found = Perturbation(place, pattern)
+            return lab.loss("policy", found), found
+
+        def ranked(fits: Iterable[tuple[float, Perturbation]]) -> list[Perturbation]:
+            return [found for _, found in sorted(fits, key=itemgetter(0))]
+
+        steps = _burst(lab)
+        first = ranked(
+            min((fit(place, steps) for _ in range(STARTS)), key=itemgetter(0)) for place in grid
+        )
+        return ranked(fit(each.threat, 2 * steps, each) for each in first[:followed])
