@@ -56,4 +56,4 @@ def decision(runtime: Runtime) -> Contest:
         z = model.encode(images[:1], noise.integers(3, 2)[:1])
         return mppi.plan(model, settings, z, state["mean"][:1], noise.select([0]), upstream_value)
 
-    return Contest(ours, rows, baseline, multiplications(model, settings))
+    return Contest(ours, rows, baseline, multiplications(agent.model, settings))

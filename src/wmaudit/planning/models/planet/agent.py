@@ -28,7 +28,7 @@ class Settings:
 
 def roll(rssm: RSSM, h: Tensor, s: Tensor, actions: Tensor, normal: Tensor) -> list[Tensor]:
     """Latents [s, h] after each of `actions` (B, N, H, A), from `h` (B, D) and `s` (B, N, S)."""
-    h, latents = h[:, None].expand(-1, actions.shape[1], -1), []
+    h, latents = h[:, None], []
     for action, draw in zip(actions.unbind(2), normal.unbind(2), strict=True):
         h = rssm.advance(h, s, action)
         s = rssm.prior(h, draw)

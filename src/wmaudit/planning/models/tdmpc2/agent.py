@@ -23,7 +23,8 @@ def multiplications(model: WorldModel, settings: mppi.Settings) -> int:
         return sum(p.numel() for name, p in module.named_parameters() if "ln." not in name)
 
     a, steps = model.architecture, settings.horizon
-    shared = 2 * a.latent * a.width  # the first step's latent, which all candidates have in common
+    read = model._dynamics.get_parameter("0.weight").shape[1] - a.actions
+    shared = 2 * read * a.width  # the first step's latent, which all candidates have in common
     each = steps * (size(model._dynamics) + size(model._reward)) - shared + size(model._pi)
     each += 2 * size(model._Qs) // a.q_heads
     return each * settings.candidates * settings.iterations

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wmaudit.core.maths import symexp
+from wmaudit.core.maths import affine, symexp
 
 IMAGE_SIDE = 64
 MAX_SHIFT = 3
@@ -45,11 +46,10 @@ def mish(x: Tensor) -> Tensor:
     return x * grown / (grown + 2)
 
 
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compiled, two plain means are far cheaper than the running variance of PyTorch's own."""
-    if torch.compiler.is_compiling():
-        centred = x.float() - x.float().mean(-1, True)
-        return centred * (centred.square().mean(-1, True) + 1e-5).rsqrt() * weight + bias
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, centred: bool) -> Tensor:
+    """Compiled, a plain mean is far cheaper than the running variance of PyTorch's own."""
+    if centred and torch.compiler.is_compiling():
+        return x * (x.float().square().mean(-1, True) + 1e-5).rsqrt() * weight + bias
     if weight.ndim == 1:
         return F.layer_norm(x, x.shape[-1:], weight, bias)
     return torch.addcmul(bias, F.layer_norm(x, x.shape[-1:]), weight)
@@ -79,6 +79,25 @@ class Layer(Affine):
         shape = (*members, outputs)
         super().__init__(nn.init.trunc_normal_(torch.empty(*shape, inputs), std=0.02), shape)
         self.ln = Affine(torch.ones(shape), shape) if normed else None
+        self._read, self._centred = inputs, False
+
+    def centre(self) -> None:
+        """Take the mean of the outputs out of the weights, so that the norm need not."""
+        self._centred = self.ln is not None
+        if self._centred:
+            self.weight.data = self.weight - self.weight.mean(-2, True)
+            self.bias.data = self.bias - self.bias.mean(-1, True)
+
+    def read_latent(self, order: Tensor, groups: int) -> None:
+        """Take the latent in `order`, which puts a member of each of its `groups` last.
+
+        A group sums to 1, so those last members follow from the others and are left unread.
+        """
+        self._read = len(order) - groups
+        kept, last = self.weight[..., order].split([self._read, groups], -1)
+        kept = kept - last.tile(self._read // groups)
+        self.weight.data = torch.cat([kept, self.weight[..., len(order) :]], -1)
+        self.bias.data = self.bias + last.sum(-1)
 
     def forward(self, x: Tensor, action: Tensor | None, member: Tensor | None) -> Tensor:
         """`x` is (B, N, in). With `member` (B,), row b goes through that ensemble member.
@@ -94,9 +113,9 @@ class Layer(Affine):
             inputs = inputs.to(weight.dtype)
             if member is not None:  # a batched product would copy a lone matrix
                 return inputs @ weight[member].squeeze(0).mT + row(bias)
-            fused = torch.compiler.is_compiling()  # the bias then joins the norm's kernel
-            return inputs @ weight.mT + bias if fused else F.linear(inputs, weight, bias)
+            return affine(inputs, weight, bias)
 
+        x = x[..., : self._read].contiguous()
         if action is None:
             y = project(x, self.weight, self.bias)
         elif x.shape[:-1] == action.shape[:-1]:
@@ -104,7 +123,9 @@ class Layer(Affine):
         else:
             for_x, for_action = self.weight.split([x.shape[-1], action.shape[-1]], -1)
             y = project(x, for_x, self.bias) + project(action, for_action, 0 * self.bias)
-        return y if self.ln is None else layer_norm(y, row(self.ln.weight), row(self.ln.bias))
+        if self.ln is None:
+            return y
+        return layer_norm(y, row(self.ln.weight), row(self.ln.bias), self._centred)
 
 
 class MLP(nn.ModuleList):
@@ -148,6 +169,7 @@ class WorldModel(nn.Module):
         self._termination = MLP(*from_state, 1) if a.episodic else None
         self._interleaved = False
 
+    @torch.no_grad()
     def for_planning(self, dtype: torch.dtype) -> WorldModel:
         """Lower the precision of all but the encoder, which is cheap and sees the raw input.
 
@@ -158,8 +180,11 @@ class WorldModel(nn.Module):
         order = self._interleave(torch.arange(a.latent))
         for head in (self._dynamics, self._reward, self._Qs["params"], self._pi, self._termination):
             if isinstance(head, MLP):
-                weight = head.to(dtype).get_parameter("0.weight")
-                weight.data = torch.cat([weight[..., order], weight[..., a.latent :]], -1)
+                layers = cast(list[Layer], list(head))
+                layers[0].read_latent(order, a.latent // a.simnorm)
+                for layer in layers:
+                    layer.centre()
+                head.to(dtype)
         for parameter in self._dynamics[-1].parameters():
             parameter.data = parameter[order]
         self._interleaved = True
