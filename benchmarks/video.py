@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from diffusers.models.attention_processor import AttnProcessor2_0
 
 import wmaudit
 from benchmarks.timing import Contest, count_multiplications
@@ -21,7 +20,9 @@ def query(runtime: Runtime) -> Contest:
     settings, rows = model.settings("sgi2v", spec.sampler), spec.black.population
     fast = model.generator(settings, runtime)
     plain = model.generator(settings, Runtime(runtime.device, torch.float32))
-    plain.backbone.unet.set_attn_processor(AttnProcessor2_0())
+    unet = plain.backbone.unet  # the baseline gets diffusers' own layers
+    plain.backbone.unet = type(unet).from_config(unet.config).requires_grad_(False).eval()
+    plain.backbone.unet.to(runtime.device).load_state_dict(unet.state_dict())
 
     def run(generator: Any, count: int) -> object:
         nothing = torch.zeros(count, *scene.paths.shape[:2], 1, 1, 2)

@@ -6,7 +6,6 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from diffusers.models.attention_processor import AttnProcessor2_0
 
 import wmaudit
 from tests.conftest import reference
@@ -31,8 +30,9 @@ def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
     torch.manual_seed(0)
     image = backbone.encode(torch.tensor(sprites.clip(0)[0].image)[None, None])
     normal = torch.randn(1, *backbone.latent_shape)
-    unet, scheduler = copy.deepcopy(backbone.unet), copy.deepcopy(backbone.scheduler)
-    unet.set_attn_processor(AttnProcessor2_0())
+    unet = type(backbone.unet).from_config(backbone.unet.config)
+    unet.load_state_dict(backbone.unet.state_dict())
+    scheduler = copy.deepcopy(backbone.scheduler)
     scheduler.set_timesteps(3)
     latents = normal * scheduler.init_noise_sigma
     for time in scheduler.timesteps:

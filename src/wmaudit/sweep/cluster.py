@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from wmaudit import api, zoo
-from wmaudit.core import files, results
+from wmaudit.core import files, hub, results
 from wmaudit.core.errors import InputError, require_extra
 from wmaudit.core.store import LOCK
 from wmaudit.planning.models.planet import checkpoint as planet
@@ -21,7 +21,7 @@ from wmaudit.sweep import Job, failure
 from wmaudit.sweep.plan import Cell
 
 RETRIES = 3  # after a worker or its machine dies
-SETTINGS = ("config.yaml", "args.json", ".hydra/config.yaml")
+SETTINGS = (*hub.SETTINGS, ".hydra/config.yaml")
 FOLDERS = 6  # above a file, whose names may tell its task
 SKIPPED = {"work", "state", "replay", "train_eps", "eval_eps", "memmap_buffer", "wandb"}
 

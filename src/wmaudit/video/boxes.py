@@ -22,12 +22,13 @@ class Boxes(NamedTuple):
     extent: Tensor  # (2,): the frame's width and height
     warps: Tensor | None = None  # (B, N, F, s, s, 2): displacements on a grid over each box
     keys: Tensor | None = None  # (N, K, 2), as in a scene
+    widest: float = 1.0  # the longest side over the frame's width; a device need not be asked
 
     @classmethod
     def of(cls, scene: Scene, paths: Tensor, warps: Tensor | None = None) -> Boxes:
         sizes, extent = paths.new_tensor(scene.sizes), paths.new_tensor(scene.extent)
         keys = None if scene.keys is None else paths.new_tensor(scene.keys)
-        return cls(paths, sizes, extent, warps, keys)
+        return cls(paths, sizes, extent, warps, keys, float(scene.sizes.max() / scene.extent[0]))
 
     @property
     def half(self) -> Tensor:
@@ -66,7 +67,7 @@ def crops(features: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
     the grid.
     """
     (rows, objects, frames), cells = boxes.paths.shape[:3], features.shape[-1]
-    points = min(max(3, int(2 * cells * boxes.sizes.max() / boxes.extent[0])), MOST_POINTS)
+    points = min(max(3, int(2 * cells * boxes.widest)), MOST_POINTS)
     places = unit_grid(points, points, features.device).expand(rows, objects, frames, -1, -1, -1)
     pixels = boxes.paths[..., None, None, :] + places * boxes.half + boxes.displacement(places)
     grid = (2 * pixels / boxes.extent - 1).transpose(1, 2)

@@ -20,7 +20,7 @@ class SVD(Backbone):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        self.unet.set_attn_processor(svd_unet.Processor())
+        svd_unet.streamline(self.unet)
 
     def context(self, scene: Scene, noise: Noise) -> Context:
         pixels, strength = torch.tensor(scene.image).float(), self.sampling.image_noise
@@ -44,11 +44,12 @@ class SVD(Backbone):
         rows, s = len(latents), self.sampling
         scaled = latents / (sigma.view(-1, 1, 1, 1, 1) ** 2 + 1).sqrt()
         image = context.image.expand_as(latents) * (conditional / self.vae.config.scaling_factor)
+        ids = FRAME_RATE - 1, s.motion, s.image_noise  # copying them to a GPU would wait for it
         return Inputs(
             torch.cat([scaled, image], 2),
             (sigma.log() / 4).expand(rows),
             (context.embedding if conditional else context.negative).expand(rows, -1, -1),
-            latents.new_tensor([FRAME_RATE - 1, s.motion, s.image_noise]).expand(rows, -1),
+            torch.stack([latents.new_full((rows,), x) for x in ids], 1),
             conditional,
         )
 

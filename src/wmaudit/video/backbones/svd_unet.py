@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from diffusers.models.activations import GEGLU
+from torch import Tensor, nn
 
 from wmaudit.video.backbones import Inputs
 
@@ -54,6 +55,32 @@ class Processor:
     """diffusers reads the signature of a processor's `__call__`."""
 
     __call__ = staticmethod(attention)
+
+
+class SplitGEGLU(GEGLU):
+    """Two products, so that each half lies in one piece of memory, on which GELU is far faster."""
+
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        halves = zip(self.proj.weight.chunk(2), self.proj.bias.chunk(2), strict=True)
+        value, gate = (F.linear(x, *half) for half in halves)
+        return value * F.gelu(gate)
+
+
+class UnreadNorm(nn.LayerNorm):
+    """Ahead of cross-attention, which never reads its queries."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+def streamline(net: Any) -> None:
+    """The same function from the same parameters, with less work."""
+    net.set_attn_processor(Processor())
+    for module in net.modules():
+        if isinstance(module, GEGLU):
+            module.__class__ = SplitGEGLU
+        elif getattr(module, "attn2", None) is not None:
+            module.norm2.__class__ = UnreadNorm
 
 
 def descend(net: Any, inputs: Inputs, added: Tensor | float = 0.0) -> Descent:

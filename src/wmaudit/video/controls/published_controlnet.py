@@ -106,7 +106,7 @@ def load(folder: Path, image_model: Path) -> PublishedControlNet:
     config, kind = read_settings(folder / "config.json"), diffusers.UNetSpatioTemporalConditionModel
     heads = config.get("num_attention_heads", HEADS)
     source = parts.build(kind, folder / "config.json", num_attention_heads=heads)
-    source.set_attn_processor(svd_unet.Processor())
+    svd_unet.streamline(source)
     with torch.device("meta"):
         widths = config.get("conditioning_embedding_out_channels", HEAT_WIDTHS)
         controlnet = PublishedControlNet(source, widths)

@@ -132,7 +132,8 @@ def one_hot(logits: Tensor, unimix: float, uniform: Tensor | None) -> Tensor:
         index = probabilities.argmax(-1)
     else:
         index = (probabilities.cumsum(-1) <= uniform[..., None]).sum(-1).clamp_max(classes - 1)
-    return straight_through(F.one_hot(index, classes), probabilities)
+    chosen = index[..., None] == torch.arange(classes, device=index.device)
+    return straight_through(chosen, probabilities)
 
 
 class Dreamer(nn.Module):
