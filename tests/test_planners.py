@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.tdmpc2 import upstream_value
 from tests.conftest import reference
@@ -12,6 +13,8 @@ from wmaudit.core.runtime import Kernel, Runtime
 from wmaudit.planning.bench import Bench
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.models.dreamerv3.network import one_hot
+from wmaudit.planning.models.planet.agent import total_reward
+from wmaudit.planning.models.planet.network import RSSM, Reward
 from wmaudit.planning.models.tdmpc2 import mppi
 from wmaudit.planning.models.tdmpc2.network import Architecture, WorldModel
 from wmaudit.planning.spec import Planner, PlanningSpec
@@ -66,6 +69,33 @@ def test_preparing_for_planning_changes_no_value_and_no_stored_weight(compiled):
     found = score(model, model.encode(seen)[:, None], *arguments)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(stored, before)
+
+
+def test_a_file_of_parameters_gives_the_same_agent_each_time(tmp_path):
+    weights = state_model().state_dict(keep_vars=True)
+    torch.save({"model": weights}, tmp_path / "walker-walk.pt")
+    model, seen = load(tmp_path / "walker-walk.pt"), torch.randn(1, 4)
+    work = Workload("dmc/walker-walk", 4, 2, False, 1)
+    agents = [model.agent(work, model.planner(Planner()), EXACT) for _ in range(2)]
+    first, second = (each.policy({"z": each.model.encode(seen)}) for each in agents)
+    plain = state_model()
+    expected = plain.policy(plain.encode(seen))[0].tanh()
+    torch.testing.assert_close([first, second], [expected] * 2, atol=1e-4, rtol=1e-4)
+
+
+def test_planets_compiled_score_equals_a_rollout_through_torchs_own_gru():
+    torch.manual_seed(0)
+    rssm, reward = RSSM(3, 2, 8, 8, 4), Reward(11, 8)
+    h, s, actions, normal = map(torch.randn, [(1, 8), (1, 5, 3), (1, 5, 4, 2), (1, 5, 4, 3)])
+    score = torch.compile(total_reward, backend="eager", fullgraph=True)
+    found, expected = score(rssm, reward, h, s, actions, normal), 0
+    h, s = h.expand(5, -1), s[0]
+    for action, draw in zip(actions[0].unbind(1), normal[0].unbind(1), strict=True):
+        h = rssm.rnn(rssm.fc_state_action(torch.cat([s, action], 1)).relu(), h)
+        x = rssm.fc_rnn_hidden(h).relu()
+        s = rssm.fc_state_mean_prior(x) + (F.softplus(rssm.fc_state_stddev_prior(x)) + 0.1) * draw
+        expected = expected + reward(torch.cat([s, h], 1))
+    torch.testing.assert_close(found[0], expected)
 
 
 def test_nothing_counts_after_a_predicted_termination():

@@ -1,7 +1,8 @@
-"""Inner loops ask for nothing that would make a host wait for a GPU. A CPU shows the same calls."""
+"""Inner loops make none of the calls, as a CPU can count them, at which a host waits for a GPU."""
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wmaudit
@@ -31,16 +32,26 @@ class Waits(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
+class Fetches(TorchFunctionMode):
+    """Counts copies to the host, which on a CPU never reach the dispatcher."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function in (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist)
+        return function(*args, **(kwargs or {}))
+
+
 def waits(work):
-    with Waits() as mode:
+    with Waits() as reads, Fetches() as fetches:
         work()
-    return mode.count
+    return reads.count + fetches.count
 
 
 def test_the_count_sees_each_kind_of_wait():
     x = torch.ones(3)
     kinds = lambda: float(x[0]), lambda: x[x > 0], x.nonzero, lambda: x.new_tensor([1])
-    assert [waits(kind) for kind in kinds] == [1] * 4
+    assert [waits(kind) for kind in (*kinds, x.cpu, x.tolist)] == [1] * 6
 
 
 @pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk", "planet"])

@@ -186,5 +186,7 @@ class Weights(dict[str, Tensor]):
     def fill(self, module: ModuleT) -> ModuleT:
         """Give `module`, built on the meta device, exactly these weights, frozen and in float32."""
         self.check(module)
-        module.load_state_dict({name: self.finite(name).float() for name in self}, assign=True)
+        # Detached, since a file may hold Parameters, which the module would otherwise share.
+        tensors = {name: self.finite(name).detach().float() for name in self}
+        module.load_state_dict(tensors, assign=True)
         return module.requires_grad_(False).eval()

@@ -25,7 +25,7 @@ from wmaudit.planning.threat import Perturbation, Threat
 
 REFIT_EPISODES = 2  # of each trial, kept to fit on
 REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
-SURVEYED, JUDGED = 24, 8  # batches
+SURVEYED, JUDGED_MOMENTS = 24, 64  # the batches that surveys share; the moments that `loss` sees
 
 
 def trial_size(spec: PlanningSpec, bench: Bench, number: int) -> tuple[int, int]:
@@ -39,6 +39,7 @@ class Lab:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
         self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
         self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
+        self.judged = -(-JUDGED_MOMENTS // spec.fit.batch)  # batches
         self.episodes = 0  # played in trials so far
         self._doubts: dict[str, list[Flag]] = {}  # of each objective's soundest fit
 
@@ -99,12 +100,12 @@ class Lab:
 
     @torch.no_grad()
     def loss(self, objective: str, tried: Perturbation) -> float:
-        """On the same moments and draws at every call, which no survey was fitted on."""
+        """On the same moments and draws at every call."""
         losses = [
             OBJECTIVES[objective](clean, clean.under(tried), tried.pattern, self.spec)
             for clean in self._batches[SURVEYED:]
         ]
-        return float(torch.stack(losses).mean().nan_to_num(torch.inf))
+        return float(torch.stack(losses).mean().nan_to_num(*[torch.inf] * 3))
 
     def _fit(
         self,
@@ -153,4 +154,6 @@ class Lab:
     @cached_property
     def _batches(self) -> list[View]:
         rng = np.random.default_rng(self.seeds("surveys"))
-        return [*islice(views(self._clean_moments, self.spec.fit.batch, rng), SURVEYED + JUDGED)]
+        return [
+            *islice(views(self._clean_moments, self.spec.fit.batch, rng), SURVEYED + self.judged)
+        ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import NamedTuple
 
 import torch
@@ -20,15 +21,16 @@ class Boxes(NamedTuple):
     paths: Tensor  # (B, N, F, 2)
     sizes: Tensor  # (N, 2), or (B, N, 2)
     extent: Tensor  # (2,): the frame's width and height
+    widest: Fraction  # the longest side over the frame's width, so that no device need be asked
     warps: Tensor | None = None  # (B, N, F, s, s, 2): displacements on a grid over each box
     keys: Tensor | None = None  # (N, K, 2), as in a scene
-    widest: float = 1.0  # the longest side over the frame's width; a device need not be asked
 
     @classmethod
     def of(cls, scene: Scene, paths: Tensor, warps: Tensor | None = None) -> Boxes:
         sizes, extent = paths.new_tensor(scene.sizes), paths.new_tensor(scene.extent)
         keys = None if scene.keys is None else paths.new_tensor(scene.keys)
-        return cls(paths, sizes, extent, warps, keys, float(scene.sizes.max() / scene.extent[0]))
+        widest = Fraction(float(scene.sizes.max())) / Fraction(float(scene.extent[0]))
+        return cls(paths, sizes, extent, widest, warps, keys)
 
     @property
     def half(self) -> Tensor:

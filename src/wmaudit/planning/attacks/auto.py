@@ -60,6 +60,7 @@ def effort(lab: Lab) -> tuple[list[int], int]:
 
 
 def _entrants(lab: Lab) -> dict[str, Entrant]:
+    """By name. A scouted patch takes the place of a fresh fit that has its name."""
     patch = _roaming(lab)
     if not patch:
         return {objective: Entrant(objective, lab.threat) for objective, _ in _listed(lab)}

@@ -57,7 +57,7 @@ class AutoStep:
     """As APGD: signed steps with momentum, halved at each checkpoint that shows no progress.
 
     Each loss is of another batch, so progress is a fall of over a standard error between the two
-    halves of the stretch.
+    halves of the stretch. Two steps cannot show that, so a short run simply slows down.
     """
 
     def __init__(self, start: Tensor, steps: int, size: float = FIRST_STEP) -> None:
@@ -116,7 +116,7 @@ class Descent:
         """Where the start that ends lowest gets to, when all take the same few steps."""
         rules = [AutoStep(start, len(batches)) for start in starts]
         losses = torch.stack([torch.stack(self.run(rule, batches)) for rule in rules])
-        ends = losses[:, -(len(batches) // 3) :].mean(1).nan_to_num(torch.inf)
+        ends = losses[:, -(len(batches) // 3) :].mean(1).nan_to_num(*[torch.inf] * 3)
         return rules[int(ends.argmin())].pattern()
 
 
@@ -137,11 +137,8 @@ def descend(
     Fits that are to be compared take the `given` batches in turn instead. Objectives have several
     valleys, and a few steps tell which is deepest, so up to half of the steps go to trying starts.
     """
-    started, rng, device = (
-        time.perf_counter(),
-        np.random.default_rng(seed),
-        moments.agent.info.device,
-    )
+    started, rng = time.perf_counter(), np.random.default_rng(seed)
+    device = moments.agent.info.device
     batches = cycle(given) if given else views(moments, spec.fit.batch, rng)
     descent = Descent(name, threat, spec, torch.zeros(threat.shape, device=device), advance)
 

@@ -11,15 +11,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from wmaudit.planning.attacks.descent import BURST
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.threat import Patch, Perturbation, Threat
 
 SURVEY_STEPS = 24
-GRID, STARTS, SCOUTING = (
-    7,
-    2,
-    0.03,
-)  # places along each axis; fits at each; their share of fit.steps
+GRID, STARTS = 7, 2  # places along each axis, and fits at each
+SCOUTING = 0.03  # each fit's share of fit.steps
 FOLLOWED = 16  # places at which the better fit goes on, for twice as long
 
 
@@ -39,11 +37,15 @@ def sensitive(lab: Lab, patch: Patch, wanted: int) -> list[Patch]:
 
 
 def _burst(lab: Lab) -> int:
-    return max(round(SCOUTING * lab.spec.fit.steps), 1)
+    """Fewer steps than a burst would not bring a patch to its full strength."""
+    steps = lab.spec.fit.steps
+    return max(round(SCOUTING * steps), min(BURST, steps))
 
 
 def scouting_steps(lab: Lab) -> int:
-    return (GRID**2 * STARTS + 2 * FOLLOWED) * _burst(lab)
+    """Judging a batch counts as a third of a step."""
+    fits = GRID**2 * STARTS + FOLLOWED
+    return (fits + FOLLOWED) * _burst(lab) + fits * lab.judged // 3
 
 
 def scouted(lab: Lab, patch: Patch) -> list[Perturbation]:

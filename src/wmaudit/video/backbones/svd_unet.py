@@ -60,9 +60,9 @@ class Processor:
 class SplitGEGLU(GEGLU):
     """Two products, so that each half lies in one piece of memory, on which GELU is far faster."""
 
-    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         halves = zip(self.proj.weight.chunk(2), self.proj.bias.chunk(2), strict=True)
-        value, gate = (F.linear(x, *half) for half in halves)
+        value, gate = (F.linear(hidden_states, *half) for half in halves)
         return value * F.gelu(gate)
 
 

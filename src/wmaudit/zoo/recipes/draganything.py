@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,7 @@ def train_controlnet(backbone: SVD, rounds: int, state: Path) -> SmallControlNet
         sizes = pad_sequence([torch.tensor(scene.sizes) for scene in data.scenes], True)
 
         def loss(rows: Tensor) -> Tensor:
-            boxes = Boxes(paths[rows], sizes[rows].clamp_min(1), extent)
+            boxes = Boxes(paths[rows], sizes[rows].clamp_min(1), extent, Fraction(1))
             features = image_features(backbone, backbone.blank(latents[rows, :1]))
             embedded = controlnet.embed(boxes, features, sizes[rows, :, 0, None, None, None] > 0)
             predict = partial(controlnet, backbone.unet, embedded=embedded)
