@@ -3,9 +3,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from wmaudit import cli
+from wmaudit.core.runtime import Runtime
+
+EXACT = Runtime(torch.device("cpu"), torch.float32)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

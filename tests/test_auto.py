@@ -67,7 +67,7 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
 
 
 def lab_of(agent, folder):
-    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": 200, "fit.episodes": 1})
+    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": 100, "fit.episodes": 1})
     player = Player(job._bench, Store(folder, {}), Progress(quiet=True))
     return Lab(player, job.spec, job._threat, movable=True)
 

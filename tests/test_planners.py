@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.tdmpc2 import upstream_value
-from tests.conftest import reference
+from tests.conftest import EXACT, reference
 from wmaudit import load
 from wmaudit.core.noise import Noise
-from wmaudit.core.runtime import Kernel, Runtime
+from wmaudit.core.runtime import Kernel
 from wmaudit.planning.bench import Bench
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.models.dreamerv3.network import one_hot
@@ -18,8 +18,6 @@ from wmaudit.planning.models.planet.network import RSSM, Reward
 from wmaudit.planning.models.tdmpc2 import mppi
 from wmaudit.planning.models.tdmpc2.network import Architecture, WorldModel
 from wmaudit.planning.spec import Planner, PlanningSpec
-
-EXACT = Runtime(torch.device("cpu"), torch.float32)
 
 
 def state_model(**more):

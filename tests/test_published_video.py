@@ -14,9 +14,9 @@ from PIL import Image
 
 import wmaudit
 from tests import pipelines
+from tests.conftest import EXACT
 from wmaudit.core import hub
 from wmaudit.core.noise import Noise
-from wmaudit.core.runtime import Runtime
 from wmaudit.video import checkpoint, controls, parts
 from wmaudit.video.backbones import Sampling, animatediff
 from wmaudit.video.backbones.svd import SVD
@@ -26,7 +26,6 @@ from wmaudit.video.controls.published_controlnet import PublishedControlNet
 from wmaudit.video.scenes import Format, sprites
 from wmaudit.video.spec import Parts, VideoSpec
 
-EXACT = Runtime(torch.device("cpu"), torch.float32)
 SIZES = {"frames": 3, "width": 128, "height": 64, "steps": 3}
 SCENE = dataclasses.replace(sprites.clip(0)[0].fitted(Format(3, 128, 64)), prompt="a red ball")
 

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 import wmaudit
-from tests.conftest import reference
-from wmaudit.core.runtime import Runtime
+from tests.conftest import EXACT, reference
 from wmaudit.video import controls, tracking
 from wmaudit.video.backbones import Sampling
 from wmaudit.video.boxes import Boxes, misalignment
@@ -17,8 +16,6 @@ from wmaudit.video.controls.controlnet import SmallControlNet
 from wmaudit.video.controls.sgi2v import low_pass
 from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
-
-EXACT = Runtime(torch.device("cpu"), torch.float32)
 
 
 @pytest.fixture(scope="module")

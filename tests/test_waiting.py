@@ -6,15 +6,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wmaudit
-from tests.conftest import reference
+from tests.conftest import EXACT, reference
 from wmaudit.core.noise import Noise
-from wmaudit.core.runtime import Runtime
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.spec import Planner
 from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
-
-EXACT = Runtime(torch.device("cpu"), torch.float32)
 
 
 class Waits(TorchDispatchMode):

@@ -51,8 +51,9 @@ def find(
         if found.errors:
             raise InputError(found.errors[0])
         results = next(each.results for each in found.audits if each.axes[along] == budget)
-        passes = words.damage(results) > level and words.verdict(results).status == "weak"
-        if words.damage(results) > level and not passes:
+        above = words.damage(results) > level
+        passes = above and words.verdict(results).status == "weak"
+        if above and not passes:
             doubt += (
                 f" At {budget:g} it is above that level, but not significant; use more samples."
             )

@@ -40,11 +40,9 @@ def _scouts(lab: Lab) -> bool:
     return bool(_roaming(lab)) and _is_long(lab)
 
 
-def _listed(lab: Lab) -> list[tuple[str, int]]:
-    """Where the place is fixed, a long audit tries every objective instead."""
-    if _roaming(lab):
-        return [*ENTRANTS]
-    return [(name, 0) for name in dict(ENTRANTS) | (OBJECTIVES if _is_long(lab) else {})]
+def _objectives(lab: Lab) -> list[str]:
+    """The entrants where the place is fixed. A long audit then tries every objective."""
+    return list(dict(ENTRANTS) | (OBJECTIVES if _is_long(lab) else {}))
 
 
 def _steps(lab: Lab, number: int) -> int:
@@ -54,7 +52,8 @@ def _steps(lab: Lab, number: int) -> int:
 
 def effort(lab: Lab) -> tuple[list[int], int]:
     """The entrants in each round, and all the fitting steps."""
-    rounds = fields(len(_listed(lab)) + len(SCOUTED) * _scouts(lab))
+    listed = len(ENTRANTS) if _roaming(lab) else len(_objectives(lab))
+    rounds = fields(listed + len(SCOUTED) * _scouts(lab))
     scouting = places.scouting_steps(lab) * _scouts(lab)
     return rounds, scouting + sum(size * _steps(lab, n) for n, size in enumerate(rounds))
 
@@ -63,9 +62,9 @@ def _entrants(lab: Lab) -> dict[str, Entrant]:
     """By name. A scouted patch takes the place of a fresh fit that has its name."""
     patch = _roaming(lab)
     if not patch:
-        return {objective: Entrant(objective, lab.threat) for objective, _ in _listed(lab)}
+        return {objective: Entrant(objective, lab.threat) for objective in _objectives(lab)}
     threats = [patch, *places.sensitive(lab, patch, SENSITIVE)]
-    entered = [Entrant(objective, threats[place]) for objective, place in _listed(lab)]
+    entered = [Entrant(objective, threats[place]) for objective, place in ENTRANTS]
     if _scouts(lab):
         best = zip(SCOUTED, places.scouted(lab, patch), strict=False)
         entered += [Entrant(objective, each.threat, each) for objective, each in best]
