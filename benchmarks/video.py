@@ -20,9 +20,11 @@ def query(runtime: Runtime) -> Contest:
     settings, rows = model.settings("sgi2v", spec.sampler), spec.black.population
     fast = model.generator(settings, runtime)
     plain = model.generator(settings, Runtime(runtime.device, torch.float32))
-    unet = plain.backbone.unet  # the baseline gets diffusers' own layers
-    plain.backbone.unet = type(unet).from_config(unet.config).requires_grad_(False).eval()
-    plain.backbone.unet.to(runtime.device).load_state_dict(unet.state_dict())
+    for name in ("unet", "vae"):  # the baseline gets diffusers' own layers
+        ours = getattr(plain.backbone, name)
+        theirs = type(ours).from_config(ours.config).requires_grad_(False).eval()
+        theirs.to(runtime.device).load_state_dict(ours.state_dict())
+        setattr(plain.backbone, name, theirs)
 
     def run(generator: Any, count: int) -> object:
         nothing = torch.zeros(count, *scene.paths.shape[:2], 1, 1, 2)

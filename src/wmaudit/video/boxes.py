@@ -62,10 +62,34 @@ def gaussian(places: Tensor) -> Tensor:
     return (-places.square().sum(-1) / (2 * GAUSSIAN**2)).exp()
 
 
+def sampled(maps: Tensor, at: Tensor) -> Tensor:
+    """`maps` (1 or B, F, C, h, w) at the places `at` (B, F, ..., 2), in -1 to 1: (B, F, ..., C).
+
+    As `grid_sample` with a border, which on a CPU takes one channel at a time and is far slower.
+    """
+    rows, frames, channels, height, width = maps.shape
+
+    def neighbours(places: Tensor, size: int) -> tuple[Tensor, Tensor]:
+        exact = (((places + 1) * size - 1) / 2).nan_to_num(0).clamp(0, size - 1)
+        below = exact.detach().long()
+        cells = torch.stack([below, (below + 1).clamp_max(size - 1)], -1)
+        return cells, torch.stack([1 + below - exact, exact - below], -1)
+
+    x, x_weights = neighbours(at[..., 0].flatten(2)[..., None], width)
+    y, y_weights = neighbours(at[..., 1].flatten(2)[..., None], height)
+    image = torch.arange(rows * frames, device=at.device).view(rows, frames, 1, 1, 1)
+    cells, weights = (image * height + y.mT) * width + x, y_weights.mT * x_weights
+    table = maps.movedim(2, -1).contiguous().float().view(-1, channels)
+    found = F.embedding_bag(
+        cells.view(-1, 4), table, mode="sum", per_sample_weights=weights.view(-1, 4)
+    )
+    return found.view(*at.shape[:-1], channels)
+
+
 def crops(features: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
     """Each box's part of `features` (B, F, C, h, w), on a grid of p × p points.
 
-    Gives the features (B, F, C, N, p, p), whether each point is in the frame (B, F, N, p, p), and
+    Gives the features (B, F, N, p, p, C), whether each point is in the frame (B, F, N, p, p), and
     the grid.
     """
     (rows, objects, frames), cells = boxes.paths.shape[:3], features.shape[-1]
@@ -73,16 +97,15 @@ def crops(features: Tensor, boxes: Boxes) -> tuple[Tensor, Tensor, Tensor]:
     places = unit_grid(points, points, features.device).expand(rows, objects, frames, -1, -1, -1)
     pixels = boxes.paths[..., None, None, :] + places * boxes.half + boxes.displacement(places)
     grid = (2 * pixels / boxes.extent - 1).transpose(1, 2)
-    maps = features.float().expand(rows, -1, -1, -1, -1).flatten(0, 1)
-    at = grid.reshape(rows * frames, -1, points, 2)
-    seen = F.grid_sample(maps, at, padding_mode="border", align_corners=False)
-    return seen.view(rows, frames, -1, objects, points, points), (grid.abs() <= 1).all(-1), places
+    return sampled(features, grid), (grid.abs() <= 1).all(-1), places
 
 
 def departure(seen: Tensor, weight: Tensor) -> Tensor:
     """For each row of `crops`, the weighted mean squared distance from the first frame's."""
-    error, later = (seen[:, 1:] - seen[:, :1].detach()).square().mean(2), weight[:, 1:]
-    return (later * error).flatten(1).sum(1) / later.flatten(1).sum(1).clamp_min(1e-8)
+    error = F.mse_loss(seen, seen[:, :1].detach().expand_as(seen), reduction="none").sum(-1)
+    later = weight[:, 1:]
+    total = later.flatten(1).sum(1).clamp_min(1e-8) * seen.shape[-1]
+    return (later * error[:, 1:]).flatten(1).sum(1) / total
 
 
 def misalignment(features: Tensor, boxes: Boxes) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wmaudit.core.noise import Noise
-from wmaudit.video.backbones import Backbone, Context, Inputs, svd_unet
+from wmaudit.video.backbones import Backbone, Context, Inputs, svd_blocks, svd_unet
 from wmaudit.video.scenes import Scene
 
 FRAME_RATE = 7
@@ -20,7 +20,8 @@ class SVD(Backbone):
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)
-        svd_unet.streamline(self.unet)
+        svd_blocks.streamline(self.unet)
+        svd_blocks.streamline(self.vae)
 
     def context(self, scene: Scene, noise: Noise) -> Context:
         pixels, strength = torch.tensor(scene.image).float(), self.sampling.image_noise

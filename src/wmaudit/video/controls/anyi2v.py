@@ -67,12 +67,12 @@ def upper_cluster(values: Tensor) -> Tensor:
 @torch.no_grad()
 def semantic_masks(seen: Tensor, keys: Tensor | None) -> Tensor:
     """The points of each crop that resemble the object's key points: (B, F, N, p, p)."""
-    rows, _, _, objects, points, _ = seen.shape
+    rows, _, objects, points, *_ = seen.shape
     keys = seen.new_zeros(objects, 1, 2) if keys is None else keys
-    first = seen[:, 0].transpose(1, 2).flatten(0, 1)
+    first = seen[:, 0].flatten(0, 1).movedim(-1, 1)
     wanted = F.grid_sample(first, keys.repeat(rows, 1, 1)[:, None], "bilinear", "border", False)
     wanted = F.normalize(wanted[:, :, 0].unflatten(0, (rows, objects)), dim=2)
-    likeness = torch.einsum("bfcnyx,bnck->bfnyxk", F.normalize(seen, dim=2), wanted).amax(-1)
+    likeness = torch.einsum("bfnyxc,bnck->bfnyxk", F.normalize(seen, dim=-1), wanted).amax(-1)
     return upper_cluster(likeness.flatten(-2)).unflatten(-1, (points, points))
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from wmaudit.core.config import read_settings
 from wmaudit.core.noise import Noise
 from wmaudit.video import parts
-from wmaudit.video.backbones import Backbone, Context, svd_unet
+from wmaudit.video.backbones import Backbone, Context, svd_blocks
 from wmaudit.video.boxes import Boxes, gaussian
 from wmaudit.video.controls import hooks
 from wmaudit.video.controls.controlnet import ControlNet, pooled
@@ -106,7 +106,7 @@ def load(folder: Path, image_model: Path) -> PublishedControlNet:
     config, kind = read_settings(folder / "config.json"), diffusers.UNetSpatioTemporalConditionModel
     heads = config.get("num_attention_heads", HEADS)
     source = parts.build(kind, folder / "config.json", num_attention_heads=heads)
-    svd_unet.streamline(source)
+    svd_blocks.streamline(source)
     with torch.device("meta"):
         widths = config.get("conditioning_embedding_out_channels", HEAT_WIDTHS)
         controlnet = PublishedControlNet(source, widths)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
-from wmaudit.video.backbones import Backbone, Context, Inputs, Sampling, svd_unet
+from wmaudit.video.backbones import Backbone, Context, Inputs, Sampling, svd_blocks
 from wmaudit.video.boxes import Boxes
 from wmaudit.video.controls import hooks
 from wmaudit.video.scenes import Scene
@@ -95,7 +95,7 @@ class Steered(ABC, Generic[SettingsT]):
         for name, flat in zip(blocks, entering, strict=False):
             layer = self.backbone.unet.get_submodule(name).attn1
             tokens = flat.unflatten(0, inputs.sample.shape[:2])
-            mixed = svd_unet.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
+            mixed = svd_blocks.attend(layer, tokens.flatten(1, 2), tokens[:, 0].detach())
             found.append(mixed.view_as(flat))
             if self.settings.residual:
                 found.append(self.settings.residual * flat)
