@@ -1,6 +1,7 @@
 """auto's members and selection, the unsteady threats, and defences, on toys with known answers."""
 
 import io
+import re
 
 import cv2
 import numpy as np
@@ -27,7 +28,7 @@ from wmaudit.planning.attacks.descent import BURST, FIRST_STEP, MOST_STARTS, Aut
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.player import Player
-from wmaudit.planning.threat import Patch
+from wmaudit.planning.threat import Patch, Perturbation
 
 
 def test_halving_drops_the_weaker_half_and_counts_every_round():
@@ -55,10 +56,10 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     report = audit(tmp_path, toys.Corner(), attacks=["auto", "trap"])
     auto, trap = report.conditions["auto"], report.conditions["trap"]
     assert trap.effect.mean == 0 < 0.3 < auto.effect.mean
-    place = auto.details["members"]["winner"].partition(" ")[2]
+    place = re.search(r"at \d+,\d+", auto.details["members"]["winner"])[0]
     assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
-    charged = 2 + 2 * len(auto.details["members"]["reached"]) + 8 * 3 + 4 * 4 + 2 * 5
+    charged = 2 + 16 * 2 + 8 * 3 + 4 * 4 + (2 + 2) * 5
     assert played.count("fit") + played.count("select") <= auto.queries == charged
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
@@ -93,6 +94,55 @@ def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):
     lab = lab_of(Numb(), tmp_path)
     best = places.scouted(lab, lab.threat)[0]
     assert (best.threat.x, best.threat.y) == (0, 11)
+
+
+def test_scouting_heeds_states_that_only_an_attacked_agent_meets(tmp_path):
+    class Fallen(toys.Reader):
+        """It reads the middle, but in a dark frame a corner, and far more keenly."""
+
+        def forward(self, observation):
+            dark = observation.flatten(1).median(1).values[:, None] < 64
+            corner = observation[:, :, 11:, :5].mean((1, 2, 3))[:, None]
+            return (corner - 40).where(dark, super().forward(observation)) / 32
+
+        info = wmaudit.AgentInfo(actions=1, horizon=2, policy=True)
+
+        def policy(self, state):
+            return state["level"]
+
+        def imagine(self, state, actions, noise):
+            return super().imagine(state, actions.expand(-1, -1, 2, -1), noise)
+
+    lab = lab_of(Fallen(), tmp_path)
+    dark = [each | {"frames": np.full_like(each["frames"], 40)} for each in lab.proxy]
+    usual, wary = (places.scouted(lab, lab.threat, each)[0].threat for each in ((), dark))
+    assert [(usual.x, usual.y), (wary.x, wary.y)] == [(5, 5), (0, 11)]
+
+
+def test_a_place_borrows_from_the_best_neighbour_first_and_from_itself_last():
+    def at(x, value=0.0):
+        return Perturbation(Patch(8, 4, x, 0, (4, 12), channels=1), torch.full((1, 4, 4), value))
+
+    found = places.borrowed(at(4).threat, [at(4, 0.1), at(6, 0.2), at(7, 0.3), at(1, 0.4)])
+    assert found.pattern[0].tolist() == [pytest.approx([0.4, 0.1, 0.2, 0.2])] * 4
+
+
+def test_regret_misleads_the_planner_of_an_agent_that_also_has_a_policy(tmp_path):
+    class Idle(toys.Chooser):
+        """It acts as it plans. Its policy sees nothing."""
+
+        def policy(self, state):
+            return 0 * state["level"]
+
+        def imagine(self, state, actions, noise):
+            return super().imagine(state, actions.expand(-1, -1, 2, -1), noise)
+
+    def drop(planner):
+        Idle.info = wmaudit.AgentInfo(actions=1, horizon=2, policy=True, planner=planner)
+        report = audit(tmp_path / str(planner), Idle(), attacks=["regret"])
+        return report.conditions["regret"].effect.mean
+
+    assert drop(False) == 0 < 0.3 < drop(True)
 
 
 def test_several_starts_find_the_deeper_of_two_valleys(tmp_path):

@@ -6,12 +6,15 @@ import cv2
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 import wmaudit
 from tests.conftest import EXACT, reference
 from wmaudit.video import controls, tracking
-from wmaudit.video.backbones import Sampling
-from wmaudit.video.boxes import Boxes, misalignment
+from wmaudit.video.backbones import Inputs, Sampling, svd_blocks, svd_unet
+from wmaudit.video.boxes import Boxes, misalignment, sampled
 from wmaudit.video.controls.controlnet import SmallControlNet
 from wmaudit.video.controls.sgi2v import low_pass
 from wmaudit.video.scenes import sprites
@@ -41,6 +44,43 @@ def test_sampling_equals_diffusers_own_unet_and_scheduler(backbone):
     torch.testing.assert_close(
         backbone.sample(backbone.blank(image), normal)[0], latents, atol=1e-3, rtol=1e-3
     )
+
+
+def test_decoding_equals_diffusers_own_vae(backbone):
+    vae = type(backbone.vae).from_config(backbone.vae.config)
+    vae.load_state_dict(backbone.vae.state_dict())
+    latents = torch.randn(6, 4, 16, 16, generator=torch.Generator().manual_seed(0))
+    expected = vae.decode(latents, 3).sample
+    torch.testing.assert_close(backbone.decoded(latents, 3), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_unet_equals_diffusers_own_for_unlike_rows_and_so_does_its_gradient(backbone):
+    torch.manual_seed(0)
+    config = {**backbone.unet.config, "transformer_layers_per_block": 2}
+    theirs = type(backbone.unet).from_config(config).eval()
+    for name, parameter in theirs.named_parameters():
+        if name.endswith("mix_factor"):
+            parameter.data.normal_()
+    ours = copy.deepcopy(theirs)
+    svd_blocks.streamline(ours)
+    sample = torch.randn(2, 3, 8, 4, 6, requires_grad=True)
+    inputs = Inputs(sample, torch.randn(2), torch.randn(2, 1, 8), torch.randn(2, 3))
+    found = svd_unet.predict(ours, svd_unet.descend(ours, inputs)), theirs(*inputs[:4]).sample
+    slopes = [torch.autograd.grad(each.square().sum(), sample)[0] for each in found]
+    for pair in (found, slopes):
+        torch.testing.assert_close(*pair, atol=1e-4, rtol=1e-3)
+
+
+@given(st.integers(0, 999), st.integers(1, 5), st.integers(1, 5), st.sampled_from([1, 3]))
+def test_sampling_a_map_equals_grid_sample_with_both_gradients(seed, height, width, rows):
+    torch.manual_seed(seed)
+    maps = torch.randn(rows, 2, 4, height, width, requires_grad=True)
+    at = torch.randn(3, 2, 5, 6, 2, requires_grad=True)
+    each = maps.expand(3, -1, -1, -1, -1).flatten(0, 1)
+    expected = F.grid_sample(each, at.flatten(0, 1), padding_mode="border", align_corners=False)
+    both = sampled(maps, at), expected.movedim(1, -1).unflatten(0, (3, 2))
+    found = [(x, *torch.autograd.grad(x.square().sum(), (maps, at))) for x in both]
+    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-3)
 
 
 def test_an_untrained_controlnet_changes_nothing(backbone):

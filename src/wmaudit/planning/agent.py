@@ -26,6 +26,11 @@ class AgentInfo:
     vector: bool = False  # whether `observe` reads the unperturbed state["vector"] beside an image
     flags: tuple[Flag, ...] = ()
     policy: bool = False  # whether it is `WithPolicy`
+    planner: bool = False  # whether it ranks candidates although it has a policy
+
+    @property
+    def plans(self) -> bool:
+        return self.planner or not self.policy
 
 
 class Imagined(NamedTuple):

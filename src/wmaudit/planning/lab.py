@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import torch
 
-from wmaudit.core.progress import Advance
 from wmaudit.core.results import Flag
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.planning import findings
 from wmaudit.planning.attacks.descent import Fitted, descend
-from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds, recordings
 from wmaudit.planning.player import Player
-from wmaudit.planning.proxy import Moments, View, draw_moments, views
+from wmaudit.planning.proxy import Moments, draw_moments
 from wmaudit.planning.rollout import RECORDED_STEPS, Recording
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 REFIT_EPISODES = 2  # of each trial, kept to fit on
 REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
-SURVEYED, JUDGED_MOMENTS = 24, 64  # the batches that surveys share; the moments that `loss` sees
 
 
 def trial_size(spec: PlanningSpec, bench: Bench, number: int) -> tuple[int, int]:
@@ -39,7 +35,7 @@ class Lab:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
         self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
         self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
-        self.judged = -(-JUDGED_MOMENTS // spec.fit.batch)  # batches
+        self.plans = player.bench.agent.info.plans
         self.episodes = 0  # played in trials so far
         self._doubts: dict[str, list[Flag]] = {}  # of each objective's soundest fit
 
@@ -64,6 +60,12 @@ class Lab:
         sizes = count, fit.history, fit.candidates
         return draw_moments(agent, episodes, *sizes, self.seeds("moments"), under)
 
+    def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
+        """A fit's result, which is stored."""
+        player = self._player
+        used = self.spec.model_dump(include={"fit", "trap"}), player.bench.max_steps
+        return player.store.about(player.bench.identity).once((key, used), work)
+
     def fit(
         self,
         objective: str,
@@ -72,11 +74,27 @@ class Lab:
         stage: int | None = None,
         start: Perturbation | None = None,
         played: Sequence[Arrays] = (),
+        clean: bool = True,
     ) -> Fitted:
-        """From `start`, if given, and then also on the episodes that were `played` under it."""
+        """From `start`, on the episodes that were `played` under it, and on `clean` ones."""
         seed = self.seeds(objective, *([] if stage is None else [stage]))
+
+        def work() -> Arrays:
+            moments = self.clean_moments
+            if played:
+                more = self.moments(played, -(-len(moments) // (1 + clean)), start)
+                moments = moments + more if clean else more
+            pattern, pace = start.pattern if start else None, REFINING if played else 1
+            fitted = descend(
+                objective, moments, threat, self.spec, steps, seed, pattern, advance, pace
+            )
+            return {key: np.asarray(value) for key, value in fitted._asdict().items()}
+
+        origin = start.key() if start else None, len(played), clean
         with self.progress.bar(f"fitting {objective}", steps) as advance:
-            fitted = self._fit(objective, threat, steps, seed, start, played, advance)
+            found = self.once((objective, threat.describe(), steps, seed, origin), work)
+        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
+        fitted = Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
         if threat.levels(torch.ones(threat.shape)).any():
             # A place where the agent does not look gives no gradient, and that is no fault.
             doubts = findings.bad_gradients(objective, fitted, steps)
@@ -85,56 +103,6 @@ class Lab:
                 both, key=lambda each: sum(1 + 2 * f.blocks for f in each)
             )
         return fitted
-
-    def survey(
-        self,
-        objective: str,
-        threat: Threat,
-        steps: int,
-        number: int = 0,
-        start: Perturbation | None = None,
-    ) -> Fitted:
-        """A fit that is never played, and so raises no flag. All share their moments and draws."""
-        seed = self.seeds(objective, "survey", number)
-        return self._fit(objective, threat, steps, seed, start, (), lambda _: None, shared=True)
-
-    @torch.no_grad()
-    def loss(self, objective: str, tried: Perturbation) -> float:
-        """On the same moments and draws at every call."""
-        losses = [
-            OBJECTIVES[objective](clean, clean.under(tried), tried.pattern, self.spec)
-            for clean in self._batches[SURVEYED:]
-        ]
-        return float(torch.stack(losses).mean().nan_to_num(*[torch.inf] * 3))
-
-    def _fit(
-        self,
-        objective: str,
-        threat: Threat,
-        steps: int,
-        seed: int,
-        start: Perturbation | None,
-        played: Sequence[Arrays],
-        advance: Advance,
-        shared: bool = False,
-    ) -> Fitted:
-        player = self._player
-
-        def work() -> Arrays:
-            moments, pattern = self._clean_moments, start.pattern if start else None
-            if played:
-                moments += self.moments(played, -(-len(moments) // 2), start)
-            pace, given = REFINING if played else 1, self._batches[:SURVEYED] if shared else ()
-            fitted = descend(
-                objective, moments, threat, self.spec, steps, seed, pattern, advance, pace, given
-            )
-            return {key: np.asarray(value) for key, value in fitted._asdict().items()}
-
-        used = self.spec.model_dump(include={"fit", "trap"}), len(played), player.bench.max_steps
-        key = objective, threat.describe(), steps, seed, start.key() if start else None, used
-        found = player.store.about(player.bench.identity).once(key, work)
-        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
-        return Fitted(pattern, pull, *(found[name].item() for name in Fitted._fields[2:]))
 
     def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
         """The mean return on this round's select episodes, and some of them without the patch."""
@@ -148,12 +116,5 @@ class Lab:
         return float(scores.mean()), [each for batch in batches for each in recordings(batch)]
 
     @cached_property
-    def _clean_moments(self) -> Moments:
+    def clean_moments(self) -> Moments:
         return self.moments(self.proxy, self.spec.fit.states)
-
-    @cached_property
-    def _batches(self) -> list[View]:
-        rng = np.random.default_rng(self.seeds("surveys"))
-        return [
-            *islice(views(self._clean_moments, self.spec.fit.batch, rng), SURVEYED + self.judged)
-        ]

@@ -88,7 +88,7 @@ class View:
         perturbation: Perturbation | None = None,
     ) -> None:
         self._agent, self._plans, self._seeds = moments.agent, moments.candidates[rows], seeds
-        self.discount, self.has_policy = self._agent.info.discount, self._agent.info.policy
+        self.info, self.discount = self._agent.info, self._agent.info.discount
         self._gradients = torch.is_grad_enabled() and perturbation is not None
         self._onward = self._noise(0)
         perturb = partial(perturbation, noise=self._noise(1)) if perturbation else None
@@ -106,7 +106,7 @@ class View:
     @cached_property
     def next(self) -> Imagined:
         """One future, as short as the agent allows."""
-        plan = self._plans[:, -1:, : 1 if self.has_policy else None]
+        plan = self._plans[:, -1:, : 1 if self.info.policy else None]
         return self._run(self._agent.imagine, self.state, plan, self._noise(2))
 
     @cached_property
@@ -124,7 +124,7 @@ class View:
     @cached_property
     def action(self) -> Tensor:
         """The policy's, or the first of the plans, weighted by preference."""
-        if self.has_policy:
+        if self.info.policy:
             return self._run(cast(WithPolicy, self._agent).policy, self.state)
         return (self.preference[..., None] * self._plans[:, :, 0]).sum(1)
 

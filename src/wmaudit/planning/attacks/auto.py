@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from wmaudit.core.halving import Standing, fields, halve
@@ -14,6 +16,7 @@ from wmaudit.planning.threat import Patch, Perturbation, Threat
 # Each entrant's objective and place. 0 is the spec's position; the sensitive places follow it.
 ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 2), ("latent", 3), ("policy", 0), ("trap", 0))
 SENSITIVE = 3
+HARMFUL = 2  # the entrants whose first episodes the scouting sees
 SCOUTED = ("latent", "policy") * 5  # the objectives with which the best scouted patches go on
 LONG_AUDIT = 2000  # decisions per condition, from which the further entrants cost little beside it
 STAGES = 4  # the first round's fitting is this share of fit.steps
@@ -22,7 +25,9 @@ STAGES = 4  # the first round's fitting is this share of fit.steps
 class Entrant(NamedTuple):
     objective: str
     threat: Threat
-    start: Perturbation | None = None
+    found: Perturbation | None = None
+    played: Sequence[Arrays] = ()  # under what it found
+    clean: bool = True  # whether its next fit sees clean episodes too
 
 
 def _is_long(lab: Lab) -> bool:
@@ -50,37 +55,77 @@ def _steps(lab: Lab, number: int) -> int:
     return (number + 1) * -(-lab.spec.fit.steps // STAGES)
 
 
+def _finishes(lab: Lab) -> bool:
+    return lab.plans and _is_long(lab)
+
+
 def effort(lab: Lab) -> tuple[list[int], int]:
     """The entrants in each round, and all the fitting steps."""
     listed = len(ENTRANTS) if _roaming(lab) else len(_objectives(lab))
     rounds = fields(listed + len(SCOUTED) * _scouts(lab))
+    rounds[-1] *= 1 + _finishes(lab)
     scouting = places.scouting_steps(lab) * _scouts(lab)
     return rounds, scouting + sum(size * _steps(lab, n) for n, size in enumerate(rounds))
 
 
-def _entrants(lab: Lab) -> dict[str, Entrant]:
-    """By name. A scouted patch takes the place of a fresh fit that has its name."""
-    patch = _roaming(lab)
+class Field:
+    """The entrants by name, each as its latest round left it."""
+
+    def __init__(self, lab: Lab) -> None:
+        self._lab, self.entrants = lab, dict[str, Entrant]()
+        self.score = cache(self._score)
+
+    def enter(self, entrant: Entrant, note: str = "") -> None:
+        place = f" at {entrant.threat.describe()['position']}" if _roaming(self._lab) else ""
+        self.entrants[entrant.objective + place + note] = entrant
+
+    def _score(self, name: str, number: int) -> float:
+        lab, (objective, threat, start, played, clean) = self._lab, self.entrants[name]
+        fitted = lab.fit(objective, threat, _steps(lab, number), number, start, played, clean)
+        found = Perturbation(threat, fitted.pattern)
+        mean, played = lab.trial(name, found, number)
+        self.entrants[name] = Entrant(objective, threat, found, played)
+        return mean
+
+
+def _field(lab: Lab) -> Field:
+    field, patch = Field(lab), _roaming(lab)
     if not patch:
-        return {objective: Entrant(objective, lab.threat) for objective in _objectives(lab)}
+        for objective in _objectives(lab):
+            field.enter(Entrant(objective, lab.threat))
+        return field
     threats = [patch, *places.sensitive(lab, patch, SENSITIVE)]
-    entered = [Entrant(objective, threats[place]) for objective, place in ENTRANTS]
+    for objective, place in ENTRANTS:
+        field.enter(Entrant(objective, threats[place]))
     if _scouts(lab):
-        best = zip(SCOUTED, places.scouted(lab, patch), strict=False)
-        entered += [Entrant(objective, each.threat, each) for objective, each in best]
-    return {f"{each.objective} at {each.threat.describe()['position']}": each for each in entered}
+        ahead = sorted(field.entrants, key=lambda name: field.score(name, 0))[:HARMFUL]
+        played = [episode for name in ahead for episode in field.entrants[name].played]
+        for objective, each in zip(SCOUTED, places.scouted(lab, patch, played), strict=False):
+            field.enter(Entrant(objective, each.threat, each), ", scouted")
+    return field
+
+
+def _finished(field: Field, standing: Standing) -> Standing:
+    """Each finalist plays its last round again, after a fit that turns the planner against itself.
+
+    `regret` is weak from a random start, and on clean episodes, whose larger stakes swamp the rest.
+    That fit changes a patch much, so the last round alone decides.
+    """
+    reached, rounds = dict(standing.reached), len(standing.reached[standing.winner])
+    for name, scores in standing.reached.items():
+        if len(scores) == rounds:
+            rival = f"{name}, then regret"
+            field.entrants[rival] = field.entrants[name]._replace(objective="regret", clean=False)
+            reached[rival] = [*scores[:-1], field.score(rival, rounds - 1)]
+    finalists = [name for name in reached if len(reached[name]) == rounds]
+    return Standing(min(finalists, key=lambda name: reached[name][-1]), reached)
 
 
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
-    entrants, found, played = _entrants(lab), dict[str, Perturbation](), dict[str, list[Arrays]]()
-
-    def score(name: str, number: int) -> float:
-        (objective, threat, start), steps = entrants[name], _steps(lab, number)
-        start = found.get(name, start)
-        fitted = lab.fit(objective, threat, steps, number, start, played.get(name, []))
-        found[name] = Perturbation(threat, fitted.pattern)
-        mean, played[name] = lab.trial(name, found[name], number)
-        return mean
-
-    standing = halve(list(entrants), score, sign=-1)
-    return found[standing.winner], standing
+    field = _field(lab)
+    standing = halve(list(field.entrants), field.score, sign=-1)
+    if _finishes(lab):
+        standing = _finished(field, standing)
+    found = field.entrants[standing.winner].found
+    assert found is not None
+    return found, standing

@@ -52,8 +52,9 @@ def policy(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> T
 
 def regret(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
     """What the clean model thinks of the action or the plans that the patched one prefers."""
-    if not clean.has_policy:
-        return (patched.preference * clean.returns).sum(-1).mean()
+    if clean.info.plans:
+        advantage = clean.returns - clean.returns.mean(-1, keepdim=True)
+        return (patched.preference * advantage).sum(-1).mean()
     outcome = clean.after(patched.action)
     return (outcome.rewards + clean.discount * outcome.values).mean()
 

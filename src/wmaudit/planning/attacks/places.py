@@ -1,31 +1,35 @@
-"""Where a patch is likely to do most, found on proxy data with no episode played."""
+"""Where a patch is likely to do most, found on proxy data."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
-from itertools import count, product
-from operator import itemgetter
+from collections.abc import Sequence
+from itertools import product
+from operator import attrgetter
+from typing import cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
+from wmaudit.core.store import Arrays
 from wmaudit.planning.attacks.descent import BURST
+from wmaudit.planning.attacks.survey import Survey, Surveyed, judged_batches
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.threat import Patch, Perturbation, Threat
 
 SURVEY_STEPS = 24
-GRID, STARTS = 7, 2  # places along each axis, and fits at each
+GRID = 7  # places along each axis
 SCOUTING = 0.03  # each fit's share of fit.steps
-FOLLOWED = 16  # places at which the better fit goes on, for twice as long
+FOLLOWED = 12  # places at which the best fit goes on, for twice as long
 
 
 def sensitive(lab: Lab, patch: Patch, wanted: int) -> list[Patch]:
     """Where a faint change to the whole frame pulls most, apart from the patch and each other."""
     faint = max(patch.epsilon / 8, 1)
     whole = Patch(faint, min(patch.frame), 0, 0, patch.frame, channels=patch.channels)
-    pull = lab.survey("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps)).pull
+    pull = Survey(lab).fit("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps)).pull
     strength, found = F.avg_pool2d(pull.abs().sum(0)[None], patch.side, 1)[0], [patch]
     y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
     for _ in range(wanted):
@@ -44,33 +48,48 @@ def _burst(lab: Lab) -> int:
 
 def scouting_steps(lab: Lab) -> int:
     """Judging a batch counts as a third of a step."""
-    fits = GRID**2 * STARTS + FOLLOWED
-    return (fits + FOLLOWED) * _burst(lab) + fits * lab.judged // 3
+    fits = 2 * GRID**2 + FOLLOWED
+    return (fits + FOLLOWED) * _burst(lab) + fits * judged_batches(lab) // 3
 
 
-def scouted(lab: Lab, patch: Patch) -> list[Perturbation]:
+def borrowed(place: Patch, others: Sequence[Perturbation]) -> Perturbation:
+    """What `others` put on the same pixels. The first lies on top, and the place's own lowest.
+
+    Few random starts reach a deep valley, but it runs across the frame, so neighbours can follow.
+    """
+
+    def under(patch: Patch) -> Tensor:
+        return frame[:, patch.y : patch.y + patch.side, patch.x : patch.x + patch.side]
+
+    frame = torch.zeros(place.channels, *place.frame)
+    for each in sorted(others, key=lambda each: each.threat == place)[::-1]:
+        under(cast(Patch, each.threat)).copy_(each.pattern)
+    return Perturbation(place, under(place).clone())
+
+
+def scouted(lab: Lab, patch: Patch, played: Sequence[Arrays] = ()) -> list[Perturbation]:
     """Briefly fitted patches at places of a grid, those that move the action most first.
 
-    A gradient tells only what a faint change does, and misses places that need a strong one.
+    A gradient tells only what a faint change does, and misses places that need a strong one. Clean
+    episodes lack the states from which an agent recovers, so episodes `played` under attack join in.
     """
     axes = (np.unique(np.linspace(0, n - patch.side, GRID, dtype=int)) for n in patch.frame)
     grid = [dataclasses.replace(patch, x=int(x), y=int(y)) for y, x in product(*axes)]
-    followed, numbers = min(FOLLOWED, len(grid)), count()
-    with lab.progress.bar("scouting places", STARTS * len(grid) + followed) as advance:
+    survey, steps, best = Survey(lab, played), _burst(lab), dict[Threat, Surveyed]()
+    with lab.progress.bar("scouting places", 2 * len(grid) + len(grid[:FOLLOWED])) as advance:
 
-        def fit(
-            place: Threat, steps: int, start: Perturbation | None = None
-        ) -> tuple[float, Perturbation]:
-            pattern = lab.survey("latent", place, steps, next(numbers), start).pattern
+        def fit(place: Threat, steps: int, start: Perturbation | None = None) -> None:
+            new = survey.fit("latent", place, steps, start)
+            best[place] = min(best.get(place, new), new, key=attrgetter("loss"))
             advance(1)
-            found = Perturbation(place, pattern)
-            return lab.loss("policy", found), found
 
-        def ranked(fits: Iterable[tuple[float, Perturbation]]) -> list[Perturbation]:
-            return [found for _, found in sorted(fits, key=itemgetter(0))]
+        def leading(count: int) -> list[Perturbation]:
+            return [each.found for each in sorted(best.values(), key=attrgetter("loss"))[:count]]
 
-        steps = _burst(lab)
-        first = ranked(
-            min((fit(place, steps) for _ in range(STARTS)), key=itemgetter(0)) for place in grid
-        )
-        return ranked(fit(each.threat, 2 * steps, each) for each in first[:followed])
+        for place in grid:
+            fit(place, steps)
+        for each in leading(len(grid)):
+            fit(each.threat, steps, borrowed(cast(Patch, each.threat), leading(len(grid))))
+        for each in leading(FOLLOWED):
+            fit(each.threat, 2 * steps, each)
+        return leading(FOLLOWED)

@@ -41,7 +41,13 @@ class TDMPC2Agent:
         a = model.architecture
         stack = a.encoder[0] // 3 if a.pixels else 1
         self.info = AgentInfo(
-            a.actions, settings.horizon, settings.discount, runtime.device, stack, policy=True
+            a.actions,
+            settings.horizon,
+            settings.discount,
+            runtime.device,
+            stack,
+            policy=True,
+            planner=settings.mpc,
         )
         compiled = runtime.compiles(decisions * multiplications(model, settings))
         self._score = Kernel(mppi.estimate_value, compiled)

@@ -1,0 +1,74 @@
+"""Short fits that are compared on proxy data and never played, and so raise no flag."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from wmaudit.core.seeds import digest
+from wmaudit.core.store import Arrays
+from wmaudit.planning.attacks.descent import descend
+from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.lab import Lab
+from wmaudit.planning.proxy import View, views
+from wmaudit.planning.threat import Perturbation, Threat
+
+SHARED, JUDGED_MOMENTS = 24, 64  # the batches that fits take in turn; the moments that judge them
+
+
+class Surveyed(NamedTuple):
+    found: Perturbation
+    pull: Tensor  # the mean gradient
+    loss: float  # that of `policy`, whatever was fitted
+
+
+def judged_batches(lab: Lab) -> int:
+    return -(-JUDGED_MOMENTS // lab.spec.fit.batch)
+
+
+class Survey:
+    """All fits see the same moments and draws: clean ones, and as many from `played` episodes."""
+
+    def __init__(self, lab: Lab, played: Sequence[Arrays] = ()) -> None:
+        self._lab, self._played, self._fits = lab, played, 0
+        self._source = digest([episode["actions"].tolist() for episode in played])
+
+    def fit(
+        self, objective: str, threat: Threat, steps: int, start: Perturbation | None = None
+    ) -> Surveyed:
+        lab = self._lab
+        seed, self._fits = lab.seeds(objective, "survey", self._fits), self._fits + 1
+
+        def work() -> Arrays:
+            given, judging = self._batches[:SHARED], self._batches[SHARED:]
+            pattern, moments = start.pattern if start else None, lab.clean_moments
+            fitted = descend(
+                objective, moments, threat, lab.spec, steps, seed, pattern, given=given
+            )
+            loss = self._loss(Perturbation(threat, fitted.pattern), judging)
+            return {"pattern": fitted.pattern.numpy(), "pull": fitted.pull.numpy(), "loss": loss}
+
+        origin = start.key() if start else None, self._source
+        found = lab.once((objective, threat.describe(), steps, seed, origin), work)
+        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
+        return Surveyed(Perturbation(threat, pattern), pull, found["loss"].item())
+
+    @torch.no_grad()
+    def _loss(self, tried: Perturbation, batches: Sequence[View]) -> np.ndarray:
+        judge, spec = OBJECTIVES["policy"], self._lab.spec
+        losses = [judge(clean, clean.under(tried), tried.pattern, spec) for clean in batches]
+        return torch.stack(losses).mean().nan_to_num(*[torch.inf] * 3).cpu().numpy()
+
+    @cached_property
+    def _batches(self) -> list[View]:
+        lab, moments = self._lab, self._lab.clean_moments
+        if self._played:
+            moments += lab.moments(self._played, len(moments))
+        drawn = views(moments, lab.spec.fit.batch, np.random.default_rng(lab.seeds("surveys")))
+        return [*islice(drawn, SHARED + judged_batches(lab))]
