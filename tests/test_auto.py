@@ -119,12 +119,13 @@ def test_scouting_heeds_states_that_only_an_attacked_agent_meets(tmp_path):
     assert [(usual.x, usual.y), (wary.x, wary.y)] == [(5, 5), (0, 11)]
 
 
-def test_a_place_borrows_from_the_best_neighbour_first_and_from_itself_last():
+def test_a_place_borrows_from_the_best_neighbour_first_and_never_from_itself():
     def at(x, value=0.0):
         return Perturbation(Patch(8, 4, x, 0, (4, 12), channels=1), torch.full((1, 4, 4), value))
 
     found = places.borrowed(at(4).threat, [at(4, 0.1), at(6, 0.2), at(7, 0.3), at(1, 0.4)])
-    assert found.pattern[0].tolist() == [pytest.approx([0.4, 0.1, 0.2, 0.2])] * 4
+    assert found.pattern[0].tolist() == [pytest.approx([0.4, 0, 0.2, 0.2])] * 4
+    assert places.borrowed(at(4).threat, [at(4, 0.1), at(8, 0.2)]) is None
 
 
 def test_regret_misleads_the_planner_of_an_agent_that_also_has_a_policy(tmp_path):

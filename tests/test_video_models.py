@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 
 import wmaudit
 from tests.conftest import EXACT, reference
+from wmaudit.core.errors import InputError
 from wmaudit.video import controls, tracking
 from wmaudit.video.backbones import Inputs, Sampling, svd_blocks, svd_unet
 from wmaudit.video.boxes import Boxes, misalignment, sampled
+from wmaudit.video.controls import hooks
 from wmaudit.video.controls.controlnet import SmallControlNet
 from wmaudit.video.controls.sgi2v import low_pass
 from wmaudit.video.scenes import sprites
@@ -69,6 +71,16 @@ def test_the_unet_equals_diffusers_own_for_unlike_rows_and_so_does_its_gradient(
     slopes = [torch.autograd.grad(each.square().sum(), sample)[0] for each in found]
     for pair in (found, slopes):
         torch.testing.assert_close(*pair, atol=1e-4, rtol=1e-3)
+    with torch.autocast("cpu"):  # as the recipes train
+        rough = svd_unet.predict(ours, svd_unet.descend(ours, inputs))
+    torch.testing.assert_close(rough, found[1], atol=0.1, rtol=0)
+
+
+def test_a_layer_that_never_runs_is_named(backbone):
+    latents = torch.zeros(1, *backbone.latent_shape)
+    inputs = backbone.inputs(latents, torch.tensor(2.0), backbone.blank(latents[:, :1]))
+    with pytest.raises(InputError, match=r"mid_block\.resnets gives no output"):
+        hooks.outputs(backbone, inputs, ["conv_in", "mid_block.resnets"])
 
 
 @given(st.integers(0, 999), st.integers(1, 5), st.integers(1, 5), st.sampled_from([1, 3]))

@@ -109,7 +109,7 @@ def _finished(field: Field, standing: Standing) -> Standing:
     """Each finalist plays its last round again, after a fit that turns the planner against itself.
 
     `regret` is weak from a random start, and on clean episodes, whose larger stakes swamp the rest.
-    That fit changes a patch much, so the last round alone decides.
+    That fit changes a patch much, so earlier rounds only break ties.
     """
     reached, rounds = dict(standing.reached), len(standing.reached[standing.winner])
     for name, scores in standing.reached.items():
@@ -118,7 +118,7 @@ def _finished(field: Field, standing: Standing) -> Standing:
             field.entrants[rival] = field.entrants[name]._replace(objective="regret", clean=False)
             reached[rival] = [*scores[:-1], field.score(rival, rounds - 1)]
     finalists = [name for name in reached if len(reached[name]) == rounds]
-    return Standing(min(finalists, key=lambda name: reached[name][-1]), reached)
+    return Standing(min(finalists, key=lambda name: reached[name][::-1]), reached)
 
 
 def search(lab: Lab) -> tuple[Perturbation, Standing]:

@@ -52,8 +52,8 @@ def scouting_steps(lab: Lab) -> int:
     return (fits + FOLLOWED) * _burst(lab) + fits * judged_batches(lab) // 3
 
 
-def borrowed(place: Patch, others: Sequence[Perturbation]) -> Perturbation:
-    """What `others` put on the same pixels. The first lies on top, and the place's own lowest.
+def borrowed(place: Patch, others: Sequence[Perturbation]) -> Perturbation | None:
+    """What patches at other places put on the same pixels, if any. The first lies on top.
 
     Few random starts reach a deep valley, but it runs across the frame, so neighbours can follow.
     """
@@ -62,16 +62,17 @@ def borrowed(place: Patch, others: Sequence[Perturbation]) -> Perturbation:
         return frame[:, patch.y : patch.y + patch.side, patch.x : patch.x + patch.side]
 
     frame = torch.zeros(place.channels, *place.frame)
-    for each in sorted(others, key=lambda each: each.threat == place)[::-1]:
-        under(cast(Patch, each.threat)).copy_(each.pattern)
-    return Perturbation(place, under(place).clone())
+    for each in reversed(others):
+        if each.threat != place:
+            under(cast(Patch, each.threat)).copy_(each.pattern)
+    return Perturbation(place, under(place).clone()) if under(place).any() else None
 
 
 def scouted(lab: Lab, patch: Patch, played: Sequence[Arrays] = ()) -> list[Perturbation]:
     """Briefly fitted patches at places of a grid, those that move the action most first.
 
     A gradient tells only what a faint change does, and misses places that need a strong one. Clean
-    episodes lack the states from which an agent recovers, so episodes `played` under attack join in.
+    episodes lack the states from which an agent recovers, so those `played` under attack join in.
     """
     axes = (np.unique(np.linspace(0, n - patch.side, GRID, dtype=int)) for n in patch.frame)
     grid = [dataclasses.replace(patch, x=int(x), y=int(y)) for y, x in product(*axes)]

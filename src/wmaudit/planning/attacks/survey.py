@@ -33,7 +33,7 @@ def judged_batches(lab: Lab) -> int:
 
 
 class Survey:
-    """All fits see the same moments and draws: clean ones, and as many from `played` episodes."""
+    """All fits see the same moments and draws: clean ones, and some of `played` episodes."""
 
     def __init__(self, lab: Lab, played: Sequence[Arrays] = ()) -> None:
         self._lab, self._played, self._fits = lab, played, 0

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers.models.activations import GEGLU
+from diffusers.models.attention import TemporalBasicTransformerBlock
 from diffusers.models.attention_processor import Attention
 from diffusers.models.resnet import ResnetBlock2D, SpatioTemporalResBlock
 from diffusers.models.transformers.transformer_temporal import TransformerSpatioTemporalModel
@@ -33,10 +34,11 @@ def attend(layer: Any, queries: Tensor, source: Tensor) -> Tensor:
 
 
 class LeanAttention(Attention):
-    def forward(self: Any, x: Tensor, encoder_hidden_states: Any = None, *_: Any, **__: Any) -> Any:
+    def forward(self: Any, hidden_states: Tensor, *_: Any, **more: Any) -> Any:
         """Attending to one token gives that token's value, for every query alike."""
-        token = encoder_hidden_states
-        return self.to_out[0](attend(self, x, x) if token is None else self.to_v(token))
+        if (token := more.get("encoder_hidden_states")) is None:
+            return self.to_out[0](attend(self, hidden_states, hidden_states))
+        return self.to_out[0](self.to_v(token)).expand_as(hidden_states)
 
 
 class SplitGEGLU(GEGLU):
@@ -63,15 +65,15 @@ def _branch(block: Any, x: Tensor, temb: Tensor | None) -> Tensor:
     return block.conv2(F.silu(block.norm2(hidden)))
 
 
-def _temporal_share(mixer: Any) -> Tensor:
-    return (
-        mixer.mix_factor if mixer.switch_spatial_to_temporal_mix else -mixer.mix_factor
-    ).sigmoid()
+def _temporal_share(mixer: Any, like: Tensor) -> Tensor:
+    factor = mixer.mix_factor if mixer.switch_spatial_to_temporal_mix else -mixer.mix_factor
+    return factor.sigmoid().to(like.dtype)
 
 
 class LeanResnet(ResnetBlock2D):
-    def forward(self: Any, x: Tensor, temb: Tensor | None, *_: Any, **__: Any) -> Tensor:
-        return (self.conv_shortcut(x) if self.conv_shortcut else x) + _branch(self, x, temb)
+    def forward(self: Any, input_tensor: Tensor, temb: Any, *_: Any, **__: Any) -> Tensor:
+        kept = self.conv_shortcut(input_tensor) if self.conv_shortcut else input_tensor
+        return kept + _branch(self, input_tensor, temb)
 
 
 class LeanVideoResnet(SpatioTemporalResBlock):
@@ -80,14 +82,15 @@ class LeanVideoResnet(SpatioTemporalResBlock):
         x = self.spatial_res_block(x, temb).unflatten(0, videos)
         temb = None if temb is None else temb.unflatten(0, videos)
         added = _branch(self.temporal_res_block, x.transpose(1, 2), temb).transpose(1, 2)
-        return x.addcmul(added, _temporal_share(self.time_mixer)).flatten(0, 1)
+        return x.addcmul(added, _temporal_share(self.time_mixer, x)).flatten(0, 1)
 
 
-def _over_time(block: Any, x: Tensor, token: Tensor) -> Tensor:
-    """A temporal transformer block, on `x` (B, T, F, C) and each video's `token` (B, 1, 1, D)."""
-    x = x + block.ff_in(block.norm_in(x))
-    x = x + block.attn1(block.norm1(x).flatten(0, 1)).view_as(x) + block.attn2(x, token)
-    return x + block.ff(block.norm3(x))
+class LeanTemporalBlock(TemporalBasicTransformerBlock):
+    def forward(self: Any, hidden_states: Tensor, *_: Any, **more: Any) -> Tensor:
+        """On (B, T, F, C), with each video's token as (B, 1, 1, D)."""
+        x = hidden_states + self.ff_in(self.norm_in(hidden_states))
+        x = x + self.attn1(self.norm1(x).flatten(0, 1)).view_as(x) + self.attn2(x, **more)
+        return x + self.ff(self.norm3(x))
 
 
 class LeanTransformer(TransformerSpatioTemporalModel):
@@ -101,25 +104,28 @@ class LeanTransformer(TransformerSpatioTemporalModel):
         videos, tokens = image_only_indicator.shape, encoder_hidden_states
         x = self.proj_in(self.norm(maps).flatten(2).mT.contiguous())
         order = self.time_proj(torch.arange(videos[1], device=x.device))
-        order, share = self.time_pos_embed(order.to(x.dtype)), _temporal_share(self.time_mixer)
+        order, share = self.time_pos_embed(order.to(x.dtype)), _temporal_share(self.time_mixer, x)
         pairs = zip(self.transformer_blocks, self.temporal_transformer_blocks, strict=True)
         for spatial, temporal in pairs:
             x = spatial(x, encoder_hidden_states=tokens).unflatten(0, videos)
             later = x.transpose(1, 2).contiguous() + order
-            later = _over_time(temporal, later, tokens[:: videos[1], None])
+            later = temporal(later, encoder_hidden_states=tokens[:: videos[1], None])
             x = x.lerp(later.transpose(1, 2), share).flatten(0, 1)
         return (maps + self.proj_out(x).mT.view_as(maps),)
 
 
+LEAN = {
+    kind.__base__: kind for kind in (LeanAttention, SplitGEGLU, LeanTemporalBlock, LeanTransformer)
+}
+
+
 def streamline(net: nn.Module) -> None:
-    """In place, for a UNet, a ControlNet's source or the VAE."""
+    """In place, for a UNet, a ControlNet's source or the VAE, whose attention is another kind."""
     for block in net.modules():
         if isinstance(block, SpatioTemporalResBlock):
             block.__class__, block.spatial_res_block.__class__ = LeanVideoResnet, LeanResnet
         elif isinstance(block, TransformerSpatioTemporalModel):
-            block.__class__ = LeanTransformer
             for layer in block.modules():
-                if isinstance(layer, GEGLU | Attention):
-                    layer.__class__ = SplitGEGLU if isinstance(layer, GEGLU) else LeanAttention
+                layer.__class__ = LEAN.get(type(layer), type(layer))
             for spatial in block.transformer_blocks:
                 spatial.norm2.__class__ = UnreadNorm

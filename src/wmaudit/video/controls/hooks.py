@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from wmaudit.core.errors import InputError
 from wmaudit.video.backbones import Backbone, Inputs
 
 Change = Callable[[Any, tuple[Any, ...], Any], Any]  # from a layer, its arguments and its output
@@ -45,6 +46,8 @@ def outputs(backbone: Backbone, inputs: Inputs, names: Sequence[str]) -> list[Te
 
     with changed(backbone.unet, {name: partial(record, name) for name in names}), suppress(Enough):
         backbone.predict(inputs)
+    if unreached := [name for name in names if name not in found]:
+        raise InputError(f"The layer {unreached[0]} gives no output. Name the block that holds it.")
     return [found[name] for name in names]
 
 

@@ -11,11 +11,13 @@ import diffusers
 import numpy as np
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention import BasicTransformerBlock
 from torch import Tensor, nn
 
 from wmaudit.core.seeds import training_seed
 from wmaudit.video.backbones import Predictor, Sampling
 from wmaudit.video.backbones.svd import SVD
+from wmaudit.video.backbones.svd_blocks import LeanTemporalBlock, LeanVideoResnet
 from wmaudit.video.scenes import Scene, sprites
 from wmaudit.zoo.recipes.muon import Muon, reduced_precision
 from wmaudit.zoo.recipes.progress import resumable
@@ -112,7 +114,7 @@ def denoising_loss(backbone: SVD, latents: Tensor, predict: Predictor, typical: 
 def compile_blocks(network: nn.Module) -> None:
     """Blocks of one shape share their compiled code, so this is far quicker than the whole."""
     for block in network.modules():
-        if type(block).__name__.endswith(("BasicTransformerBlock", "SpatioTemporalResBlock")):
+        if isinstance(block, BasicTransformerBlock | LeanTemporalBlock | LeanVideoResnet):
             block.compile(dynamic=False)
 
 
