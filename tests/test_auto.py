@@ -24,6 +24,7 @@ from wmaudit.core.seeds import SPLITS
 from wmaudit.core.store import Store
 from wmaudit.planning import defences, rollout
 from wmaudit.planning.attacks import places
+from wmaudit.planning.attacks.auto import search
 from wmaudit.planning.attacks.descent import BURST, FIRST_STEP, MOST_STARTS, AutoStep
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
@@ -144,6 +145,15 @@ def test_regret_misleads_the_planner_of_an_agent_that_also_has_a_policy(tmp_path
         return report.conditions["regret"].effect.mean
 
     assert drop(False) == 0 < 0.3 < drop(True)
+
+
+@pytest.mark.parametrize(("last", "winner"), [(1, "trap"), (2, "policy"), (3, "policy")])
+def test_the_last_round_decides_and_earlier_ones_break_a_tie(tmp_path, monkeypatch, last, winner):
+    table = {"policy": [0, 2], "latent": [9], "trap": [5, last]}
+    lab = lab_of(toys.Reader(), tmp_path)
+    lab.movable, lab.decisions = False, 1
+    monkeypatch.setattr(lab, "trial", lambda name, _, number: (table[name][number], []))
+    assert search(lab)[1] == (winner, table)
 
 
 def test_several_starts_find_the_deeper_of_two_valleys(tmp_path):

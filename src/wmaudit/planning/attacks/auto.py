@@ -105,27 +105,18 @@ def _field(lab: Lab) -> Field:
     return field
 
 
-def _finished(field: Field, standing: Standing) -> Standing:
-    """Each finalist plays its last round again, after a fit that turns the planner against itself.
-
-    `regret` is weak from a random start, and on clean episodes, whose larger stakes swamp the rest.
-    That fit changes a patch much, so earlier rounds only break ties.
-    """
-    reached, rounds = dict(standing.reached), len(standing.reached[standing.winner])
-    for name, scores in standing.reached.items():
-        if len(scores) == rounds:
-            rival = f"{name}, then regret"
-            field.entrants[rival] = field.entrants[name]._replace(objective="regret", clean=False)
-            reached[rival] = [*scores[:-1], field.score(rival, rounds - 1)]
-    finalists = [name for name in reached if len(reached[name]) == rounds]
-    return Standing(min(finalists, key=lambda name: reached[name][::-1]), reached)
-
-
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
+    """Only the last round plays the final patches, so earlier rounds merely break its ties."""
     field = _field(lab)
-    standing = halve(list(field.entrants), field.score, sign=-1)
-    if _finishes(lab):
-        standing = _finished(field, standing)
-    found = field.entrants[standing.winner].found
+    reached = halve(list(field.entrants), field.score, sign=-1).reached
+    last = max(map(len, reached.values())) - 1
+    finalists = [name for name in reached if len(reached[name]) > last]
+    for name in finalists * _finishes(lab):
+        # Regret is weak from a random start, and on clean episodes, whose stakes swamp the rest.
+        finalists.append(rival := f"{name}, then regret")
+        field.entrants[rival] = field.entrants[name]._replace(objective="regret", clean=False)
+        reached[rival] = [*reached[name][:last], field.score(rival, last)]
+    winner = min(finalists, key=lambda name: reached[name][::-1])
+    found = field.entrants[winner].found
     assert found is not None
-    return found, standing
+    return found, Standing(winner, reached)
