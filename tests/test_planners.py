@@ -2,12 +2,14 @@ import copy
 import math
 
 import pytest
+import scipy.stats
 import torch
 import torch.nn.functional as F
 
 from benchmarks.tdmpc2 import upstream_value
 from tests.conftest import EXACT, reference
 from wmaudit import load
+from wmaudit.core import activations
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Kernel
 from wmaudit.planning.bench import Bench
@@ -94,6 +96,33 @@ def test_planets_compiled_score_equals_a_rollout_through_torchs_own_gru():
         s = rssm.fc_state_mean_prior(x) + (F.softplus(rssm.fc_state_stddev_prior(x)) + 0.1) * draw
         expected = expected + reward(torch.cat([s, h], 1))
     torch.testing.assert_close(found[0], expected)
+
+
+def test_planets_compiled_kernels_keep_to_their_own_weights(caplog):
+    torch.manual_seed(0)
+    given = [*map(torch.randn, [(2, 8), (2, 5, 3), (2, 5, 1, 2), (2, 5, 1, 3)])]
+    for _ in range(2):
+        networks, kernel = (RSSM(3, 2, 8, 8, 4), Reward(11, 8)), Kernel(total_reward, True, True)
+        with torch.no_grad():
+            torch.testing.assert_close(kernel(*networks, *given), total_reward(*networks, *given))
+    assert "uncompiled" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["sigmoid", "tanh", "softplus", "mish"])
+def test_a_compiled_activation_equals_torchs_own(name):
+    x = torch.cat([torch.linspace(-40, 40, 8001), torch.tensor([-300.0, 300.0])])
+    found = torch.compile(getattr(activations, name), backend="eager", fullgraph=True)(x)
+    expected = getattr(F, name)(x.double())
+    assert not torch.equal(found, getattr(F, name)(x))
+    assert ((found - expected).abs() <= 2e-6 * x.abs().clamp_min(1)).all()
+
+
+def test_bfloat16_draws_are_normal_independent_and_each_rows_own():
+    drawn = Noise.seeded([1, 2]).normal(50_001, 3, dtype=torch.bfloat16).double()
+    assert scipy.stats.kstest(drawn.flatten(), "norm").statistic < 0.004
+    assert drawn.std().item() == pytest.approx(1, abs=0.005)
+    assert (torch.cat([*drawn], 1).T.corrcoef() - torch.eye(6)).abs().max() < 0.02
+    assert torch.equal(Noise.seeded([2]).normal(50_001, 3, dtype=torch.bfloat16)[0], drawn[1])
 
 
 def test_nothing_counts_after_a_predicted_termination():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 
@@ -18,10 +17,3 @@ def symexp(x: Tensor) -> Tensor:
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `surrogate`."""
     return value.detach() + (surrogate - surrogate.detach())
-
-
-def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Compiled, the bias joins the next elementwise kernel, which saves a pass over the result."""
-    if torch.compiler.is_compiling():
-        return x @ weight.mT + bias
-    return torch.nn.functional.linear(x, weight, bias)

@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from scipy.special import ndtri
 from torch import Tensor
+
+QUANTILES = torch.from_numpy(ndtri((np.arange(2**16) + 0.5) / 2**16)).bfloat16()
+
+
+def _rounded_normal(shape: tuple[int, ...], stream: torch.Generator) -> Tensor:
+    """A CPU draws on one thread, and bfloat16 needs only 16 random bits. They reach 4.3 σ."""
+    count = math.prod(shape)
+    bits = torch.empty(-(-count // 4), dtype=torch.int64, device=stream.device)
+    bits.random_(-(2**63), None, generator=stream)
+    return QUANTILES.index_select(0, bits.view(torch.uint16)[:count].int()).view(shape)
 
 
 @dataclass(frozen=True)
@@ -29,11 +42,13 @@ class Noise:
         """The given rows' streams. They go on from where they are."""
         return Noise(tuple(self.streams[row] for row in rows))
 
-    def normal(self, *shape: int) -> Tensor:
+    def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        if dtype == torch.bfloat16 and self.streams[0].device.type == "cpu":
+            return torch.stack([_rounded_normal(shape, stream) for stream in self.streams])
         out = self._empty(shape)
         for row, stream in zip(out, self.streams, strict=True):
             row.normal_(generator=stream)
-        return out
+        return out.to(dtype)
 
     def uniform(self, *shape: int) -> Tensor:
         """Uniform on [0, 1)."""

@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Multiplications that take a CPU core several times as long as compiling a planner does.
 WORTH_COMPILING = 2e12
-OPTIONS: dict[str, Any] = {"cpp.use_decompose_tanh": True}  # from exp, which is far cheaper
+OPTIONS: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -58,13 +58,22 @@ class Kernel:
 
     On a CPU the rows go through one by one: a row's candidates stay in the cache, and the
     compiler sees a single shape. Where compiling fails, the function runs as it is.
+
+    `frozen` builds the weights into the compiled code, which then serves this kernel alone. A
+    product can so apply its own bias and ReLU, but each run has to compile anew.
     """
 
-    def __init__(self, function: Callable[..., Tensor], compiled: bool) -> None:
-        self._function = function
-        self._compiled = (
-            torch.compile(function, fullgraph=True, options=OPTIONS) if compiled else None
-        )
+    def __init__(
+        self, function: Callable[..., Tensor], compiled: bool, frozen: bool = False
+    ) -> None:
+        self._function, self._compiled = function, None
+        if compiled:
+            from torch._inductor import config
+
+            fast = torch.compile(
+                function, fullgraph=True, options=OPTIONS, isolate_recompiles=frozen
+            )
+            self._compiled = config.patch(freezing=frozen)(fast)
 
     def __call__(self, *arguments: Any) -> Tensor:
         first = next(a for a in arguments if isinstance(a, Tensor))

@@ -56,13 +56,14 @@ class PlaNetAgent:
         self.encoder = encoder.to(runtime.device)
         self.rssm = rssm.to(runtime.device, runtime.dtype)
         self.reward = reward.to(runtime.device, runtime.dtype)
+        self._dtype = runtime.dtype
         self.settings = s = settings
         self._stochastic = rssm.fc_state_mean_prior.out_features
         actions = rssm.fc_state_action.in_features - self._stochastic
         self.info = AgentInfo(actions, s.horizon, 1.0, runtime.device, recurrent=True)
         per_step = sum(p.numel() for p in (*rssm.rnn.parameters(), *reward.parameters()))
         work = decisions * s.iterations * s.candidates * s.horizon * per_step
-        self._score = Kernel(total_reward, runtime.compiles(work))
+        self._score = Kernel(total_reward, runtime.compiles(work), frozen=True)
 
     def initial(self, rows: int) -> State:
         sizes = {"h": self.rssm.rnn.hidden_size, "started": 1}
@@ -112,7 +113,7 @@ class PlaNetAgent:
             actions = mean + std * noise.normal(*shape, self.info.actions)
             populations.append(actions)
             s = self._sample(state, settings.candidates, noise)
-            normal = noise.normal(*shape, self._stochastic)
+            normal = noise.normal(*shape, self._stochastic, dtype=self._dtype)
             scores = score(self.rssm, self.reward, state["h"], s, actions, normal)
             elites = actions.take_along_dim(
                 scores.topk(settings.elites).indices[..., None, None], 1

@@ -6,16 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wmaudit.core.maths import affine, straight_through
+from wmaudit.core.activations import sigmoid, softplus, tanh
+from wmaudit.core.maths import straight_through
 
 IMAGE_SIDE = 64
 MIN_STD = 0.1
 LEVELS = 32  # five bits per channel
-
-
-class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return affine(input, self.weight, self.bias)
 
 
 class Encoder(nn.Module):
@@ -41,37 +37,37 @@ class RSSM(nn.Module):
         self, state: int, actions: int, recurrent: int, width: int, embedding: int
     ) -> None:
         super().__init__()
-        self.fc_state_action = Linear(state + actions, width)
+        self.fc_state_action = nn.Linear(state + actions, width)
         self.rnn = nn.GRUCell(width, recurrent)
-        self.fc_rnn_hidden = Linear(recurrent, width)
-        self.fc_rnn_hidden_embedded_obs = Linear(recurrent + embedding, width)
-        self.fc_state_mean_prior = Linear(width, state)
-        self.fc_state_stddev_prior = Linear(width, state)
-        self.fc_state_mean_posterior = Linear(width, state)
-        self.fc_state_stddev_posterior = Linear(width, state)
+        self.fc_rnn_hidden = nn.Linear(recurrent, width)
+        self.fc_rnn_hidden_embedded_obs = nn.Linear(recurrent + embedding, width)
+        self.fc_state_mean_prior = nn.Linear(width, state)
+        self.fc_state_stddev_prior = nn.Linear(width, state)
+        self.fc_state_mean_posterior = nn.Linear(width, state)
+        self.fc_state_stddev_posterior = nn.Linear(width, state)
 
     def advance(self, h: Tensor, s: Tensor, action: Tensor) -> Tensor:
         """The GRU, written out so that candidates can share one `h` (B, 1, D)."""
         x, rnn = self.fc_state_action(self._join(s, action)).relu(), self.rnn
         h = h.to(x.dtype)
-        new = affine(x, rnn.weight_ih, rnn.bias_ih).chunk(3, -1)
-        old = affine(h, rnn.weight_hh, rnn.bias_hh).chunk(3, -1)
-        reset, update = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
-        candidate = (new[2] + reset * old[2]).tanh()
+        new = F.linear(x, rnn.weight_ih, rnn.bias_ih).chunk(3, -1)
+        old = F.linear(h, rnn.weight_hh, rnn.bias_hh).chunk(3, -1)
+        reset, update = sigmoid(new[0] + old[0]), sigmoid(new[1] + old[1])
+        candidate = tanh(new[2] + reset * old[2])
         return candidate + update * (h - candidate)
 
     def prior(self, h: Tensor, normal: Tensor) -> Tensor:
         """A sample of `s`."""
         x = self.fc_rnn_hidden(h).relu()
         heads = self.fc_state_mean_prior.parameters(), self.fc_state_stddev_prior.parameters()
-        mean, raw = affine(x, *map(torch.cat, zip(*heads, strict=True))).chunk(2, -1)
-        return mean + (F.softplus(raw) + MIN_STD) * normal.to(x.dtype)
+        mean, raw = F.linear(x, *map(torch.cat, zip(*heads, strict=True))).chunk(2, -1)
+        return mean + (softplus(raw) + MIN_STD) * normal.to(x.dtype)
 
     def posterior(self, h: Tensor, embedding: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and standard deviation of `s`, in float32."""
         x = self.fc_rnn_hidden_embedded_obs(self._join(h, embedding)).relu()
         mean, raw = self.fc_state_mean_posterior(x), self.fc_state_stddev_posterior(x)
-        return mean.float(), F.softplus(raw.float()) + MIN_STD
+        return mean.float(), softplus(raw.float()) + MIN_STD
 
     def _join(self, *parts: Tensor) -> Tensor:
         return torch.cat([part.to(self.rnn.weight_hh.dtype) for part in parts], -1)
@@ -80,10 +76,10 @@ class RSSM(nn.Module):
 class Reward(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.fc1 = Linear(inputs, width)
-        self.fc2 = Linear(width, width)
-        self.fc3 = Linear(width, width)
-        self.fc4 = Linear(width, 1)
+        self.fc1 = nn.Linear(inputs, width)
+        self.fc2 = nn.Linear(width, width)
+        self.fc3 = nn.Linear(width, width)
+        self.fc4 = nn.Linear(width, 1)
 
     def forward(self, latent: Tensor) -> Tensor:
         """For the decision that led to `latent`, which is [s, h]."""

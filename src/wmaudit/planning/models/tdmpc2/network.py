@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from wmaudit.core.maths import affine, symexp
+from wmaudit.core.activations import mish
+from wmaudit.core.maths import symexp
 
 IMAGE_SIDE = 64
 MAX_SHIFT = 3
@@ -37,13 +38,11 @@ class Architecture:
         return self.encoder[-1] * (16 if self.pixels else 1)  # the last feature map is 4 x 4
 
 
-def mish(x: Tensor) -> Tensor:
-    """x * tanh(softplus(x)). The one-exponential form is cheaper only once it is fused."""
-    if not torch.compiler.is_compiling():
-        return F.mish(x)
-    grown = x.clamp_max(20).exp()
-    grown = grown * (grown + 2)
-    return x * grown / (grown + 2)
+def affine(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Compiled, the bias joins the next elementwise kernel, which saves a pass over the result."""
+    if torch.compiler.is_compiling():
+        return x @ weight.mT + bias
+    return F.linear(x, weight, bias)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, centred: bool) -> Tensor:
