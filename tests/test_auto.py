@@ -2,6 +2,7 @@
 
 import io
 import re
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -27,6 +28,7 @@ from wmaudit.planning.attacks import places
 from wmaudit.planning.attacks.auto import search
 from wmaudit.planning.attacks.descent import BURST, FIRST_STEP, MOST_STARTS, AutoStep
 from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.bench import RECORDED
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.player import Player
 from wmaudit.planning.threat import Patch, Perturbation
@@ -60,7 +62,7 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     place = re.search(r"at \d+,\d+", auto.details["members"]["winner"])[0]
     assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
-    charged = 2 + 16 * 2 + 8 * 3 + 4 * 4 + (2 + 2) * 5
+    charged = 2 + 16 * 2 + 8 * 3 + 4 * 4 + 2 * (5 + 6 + 7)
     assert played.count("fit") + played.count("select") <= auto.queries == charged
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
@@ -68,8 +70,8 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     assert scores(again)["patch"] == auto.scores
 
 
-def lab_of(agent, folder):
-    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": 100, "fit.episodes": 1})
+def lab_of(agent, folder, steps=100):
+    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": steps, "fit.episodes": 1})
     player = Player(job._bench, Store(folder, {}), Progress(quiet=True))
     return Lab(player, job.spec, job._threat, movable=True)
 
@@ -154,6 +156,51 @@ def test_the_last_round_decides_and_earlier_ones_break_a_tie(tmp_path, monkeypat
     lab.movable, lab.decisions = False, 1
     monkeypatch.setattr(lab, "trial", lambda name, _, number: (table[name][number], []))
     assert search(lab)[1] == (winner, table)
+
+
+def test_against_a_planner_all_three_finals_decide(tmp_path, monkeypatch):
+    table = dict.fromkeys(OBJECTIVES, (9, 9)) | {
+        "policy": (0, 0, 5, 5, 1),
+        "value": (1, 1, 2, 2, 2),
+    }
+    lab = lab_of(toys.Reader(), tmp_path, steps=4)
+    lab.movable, lab.decisions = False, 10_000
+    monkeypatch.setattr(lab, "trial", lambda name, _, number: (table[name][number], []))
+    winner, reached = search(lab)[1]
+    assert (winner, len(reached["policy"])) == ("value", 5)
+
+
+def test_a_trial_keeps_the_episodes_that_the_patch_harmed_least(tmp_path, monkeypatch):
+    lab, returns = lab_of(toys.Reader(), tmp_path), [[3, 9, 1], [4, 8, 2]]
+    batches = [
+        {"scores": np.array(some)}
+        | {f"{part}/{n}": each for n, each in enumerate(some) for part in RECORDED}
+        for some in returns
+    ]
+    monkeypatch.setattr(Player, "play", lambda *_: batches)
+    mean, kept = lab.trial("any", None, 0)
+    assert (mean, [each["frames"] for each in kept]) == (4.5, [9, 8])
+
+
+@pytest.mark.parametrize(("share", "count"), [(1 / 6, 10), (1 / 2, 10), (1 / 2, 1)])
+def test_clean_moments_make_up_their_share_and_keep_their_own_plans(tmp_path, share, count):
+    lab = lab_of(toys.Chooser(), tmp_path)
+    dark = [each | {"frames": np.zeros_like(each["frames"])} for each in lab.proxy]
+    clean, other = lab.clean_moments, lab.moments(dark, count)
+    mixed = clean.beside(other, share)
+    lit = mixed.frames[mixed.windows[:, -1]].any((1, 2, 3))
+    assert lit.mean() == pytest.approx(share)
+    assert len(mixed) >= len(clean) / 4 > 2
+    assert torch.equal(mixed.candidates()[~lit][:count], other.candidates())
+    assert torch.equal(mixed.candidates()[lit][[0, -1]], clean.candidates()[[0, -1]])
+
+
+def test_policy_would_rather_move_every_action_than_half_of_them_far():
+    def loss(*moves):
+        still, moved = (SimpleNamespace(action=n * torch.tensor(moves)[:, None]) for n in (0, 1))
+        return OBJECTIVES["policy"](still, moved, None, None)
+
+    assert loss(2.0, 2.0) < loss(1.0, 1.0) < loss(0.0, 2.2)
 
 
 def test_several_starts_find_the_deeper_of_two_valleys(tmp_path):

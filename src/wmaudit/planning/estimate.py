@@ -11,7 +11,7 @@ from wmaudit.planning.attacks import auto, blocks
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds
-from wmaudit.planning.lab import Lab, trial_size
+from wmaudit.planning.lab import Lab
 
 
 def seconds(
@@ -26,7 +26,7 @@ def seconds(
         fitted = white_box and name == "auto"
         rounds, fitting = auto.effort(lab) if fitted else (fields(len(blocks.GRIDS)), 0)
         for number, entrants in enumerate(rounds):
-            count, decisions = trial_size(spec, bench, number)
+            count, decisions = lab.trial_size(number)
             trials += [decisions] * count * entrants
         steps["policy"] += fitting
     fits = any(steps.values())
@@ -38,6 +38,7 @@ def seconds(
         sample = {k: np.resize(x, (fit.history + 8, *x.shape[1:])) for k, x in played.items()}
         ticks = [time.perf_counter()]
         moments = lab.moments([sample], 8)
+        moments.candidates()
         states = min(fit.states, fit.episodes * bench.max_steps)
         total += (time.perf_counter() - ticks[0]) / len(moments) * states
         for objective in filter(steps.get, steps):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -12,22 +13,17 @@ from wmaudit.core.results import Flag
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.planning import findings
+from wmaudit.planning.agent import imagines
 from wmaudit.planning.attacks.descent import Fitted, descend
-from wmaudit.planning.bench import Bench, episode_seeds, recordings
+from wmaudit.planning.bench import episode_seeds, recordings
 from wmaudit.planning.player import Player
 from wmaudit.planning.proxy import Moments, draw_moments
 from wmaudit.planning.rollout import RECORDED_STEPS, Recording
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
-REFIT_EPISODES = 2  # of each trial, kept to fit on
+WATCHED, MISSED = 6, 2  # of a trial's episodes, and the least harmed of those, kept to fit on
 REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
-
-
-def trial_size(spec: PlanningSpec, bench: Bench, number: int) -> tuple[int, int]:
-    """Each entrant's episodes in a round, and their decisions, at first as the quick preset's."""
-    episodes = max(2, spec.episodes // 10) * (number + 2) // 2
-    return episodes, min((number + 1) * bench.short, bench.max_steps)
 
 
 class Lab:
@@ -35,7 +31,8 @@ class Lab:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
         self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
         self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
-        self.plans = player.bench.agent.info.plans
+        agent = player.bench.agent
+        self.plans = agent.info.plans and spec.access == "white" and imagines(agent)
         self.episodes = 0  # played in trials so far
         self._doubts: dict[str, list[Flag]] = {}  # of each objective's soundest fit
 
@@ -74,17 +71,17 @@ class Lab:
         stage: int | None = None,
         start: Perturbation | None = None,
         played: Sequence[Arrays] = (),
-        clean: bool = True,
+        clean: float = 0.5,
     ) -> Fitted:
-        """From `start`, on the episodes that were `played` under it, and on `clean` ones."""
+        """From `start`. With episodes `played` under attack, `clean` is the share of clean ones."""
         seed = self.seeds(objective, *([] if stage is None else [stage]))
 
         def work() -> Arrays:
             moments = self.clean_moments
             if played:
-                more = self.moments(played, -(-len(moments) // (1 + clean)), start)
-                moments = moments + more if clean else more
-            pattern, pace = start.pattern if start else None, REFINING if played else 1
+                count = math.ceil(len(moments) * (1 - clean))
+                moments = moments.beside(self.moments(played, count, start), clean)
+            pattern, pace = start.pattern if start else None, REFINING if played and stage else 1
             fitted = descend(
                 objective, moments, threat, self.spec, steps, seed, pattern, advance, pace
             )
@@ -104,16 +101,26 @@ class Lab:
             )
         return fitted
 
+    def trial_size(self, number: int) -> tuple[int, int]:
+        """Each entrant's episodes in a round, and their decisions, at first as the quick preset's.
+
+        Against a planner fitting is a small part of the cost, which leaves room for more episodes.
+        """
+        bench, first = self._player.bench, max(2, self.spec.episodes // (5 if self.plans else 10))
+        return first * (number + 2) // 2, min((number + 1) * bench.short, bench.max_steps)
+
     def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
-        """The mean return on this round's select episodes, and some of them without the patch."""
+        """The mean return on this round's select episodes, and the best few without the patch."""
         player = self._player
-        count, decisions = trial_size(self.spec, player.bench, number)
+        count, decisions = self.trial_size(number)
         seeds = episode_seeds(Seeds(self.spec.seed, "select"), count, start=1000 * number)
-        record = Recording(REFIT_EPISODES, perturbed=False)
+        record = Recording(WATCHED, perturbed=False)
         batches = player.play(f"trying {name}", seeds, tried, record, decisions)
         self.episodes += count
         scores = np.concatenate([batch["scores"] for batch in batches])
-        return float(scores.mean()), [each for batch in batches for each in recordings(batch)]
+        recorded = [each for batch in batches for each in recordings(batch)]
+        missed = np.argsort(-scores[: len(recorded)], kind="stable")[:MISSED]
+        return float(scores.mean()), [recorded[n] for n in missed]
 
     @cached_property
     def clean_moments(self) -> Moments:

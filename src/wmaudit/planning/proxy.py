@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -18,6 +19,7 @@ from wmaudit.planning.rollout import to_tensor
 from wmaudit.planning.threat import Perturbation
 
 CHUNK = 16
+SCANT = 0.25  # of the clean moments; episodes that end early under attack can give fewer
 SHARPNESS = 2.0  # of a planner's preference, over the spread of its candidates' returns
 
 
@@ -32,28 +34,36 @@ class Moments:
     actions: Tensor  # (M, history + 1, A): the action that led to each observation
     before: State  # the clean state ahead of each moment's first observation
     shown: State  # that state as it was under the perturbation that the episode was played with
-    candidates: Tensor  # (M, N, H, A)
+    candidates: Callable[[], Tensor]  # (M, N, H, A), planned when they are first needed
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def __add__(self, other: Moments) -> Moments:
-        """Both sets, unless one's episodes were too short for the other's history."""
+    def beside(self, other: Moments, share: float) -> Moments:
+        """`other`, and enough of these to make up `share`; these alone if its history is short.
+
+        A scant `other` is repeated, so that it does not leave only a few of these too.
+        """
         if self.windows.shape[1] != other.windows.shape[1]:
             return self
+        theirs = torch.arange(len(other)).repeat(math.ceil(SCANT * len(self) / len(other)))
+        ours = torch.linspace(0, len(self) - 1, math.ceil(len(theirs) * share / (1 - share))).long()
+
+        def mixed(first: Tensor, second: Tensor) -> Tensor:
+            return torch.cat([first[ours], second[theirs]])
 
         def both(first: State, second: State) -> State:
-            return {name: torch.cat([first[name], second[name]]) for name in first}
+            return {name: mixed(first[name], second[name]) for name in first}
 
         return Moments(
             self.agent,
             np.concatenate([self.frames, other.frames]),
             torch.cat([self.vectors, other.vectors]),
-            torch.cat([self.windows, other.windows + len(self.frames)]),
-            torch.cat([self.actions, other.actions]),
+            mixed(self.windows, other.windows + len(self.frames)),
+            mixed(self.actions, other.actions),
             both(self.before, other.before),
             both(self.shown, other.shown),
-            torch.cat([self.candidates, other.candidates]),
+            cache(lambda: mixed(self.candidates(), other.candidates())),
         )
 
     def observe(
@@ -87,13 +97,17 @@ class View:
         seeds: Sequence[int],
         perturbation: Perturbation | None = None,
     ) -> None:
-        self._agent, self._plans, self._seeds = moments.agent, moments.candidates[rows], seeds
+        self._agent, self._moments, self._rows, self._seeds = moments.agent, moments, rows, seeds
         self.info, self.discount = self._agent.info, self._agent.info.discount
         self._gradients = torch.is_grad_enabled() and perturbation is not None
         self._onward = self._noise(0)
         perturb = partial(perturbation, noise=self._noise(1)) if perturbation else None
         self._observe = partial(moments.observe, rows, self._onward, perturb)
         self.under = partial(View, moments, rows, seeds)
+
+    @cached_property
+    def _plans(self) -> Tensor:
+        return self._moments.candidates()[self._rows]
 
     @cached_property
     def state(self) -> State:
@@ -193,19 +207,25 @@ def draw_moments(
             actions.append(led_to[step : step + history + 1])
         before += (clean := _states(agent, episode, steps, draws, None))
         shown += _states(agent, episode, steps, draws, under) if under else clean
-    parts: tuple[Any, ...] = (
+    seeds = torch.from_numpy(rng.integers(2**62, size=len(windows)))
+
+    @torch.no_grad()
+    def propose(rows: Tensor) -> Tensor:
+        noise = Noise.seeded(seeds[rows].tolist(), info.device)
+        return agent.candidates(unplanned.observe(rows, noise), candidates, noise)
+
+    def joined(states: list[State]) -> State:
+        return {name: torch.cat([each[name] for each in states]) for name in agent.initial(1)}
+
+    unplanned = Moments(
+        agent,
         np.concatenate([episode["frames"] for episode in episodes]),
         to_tensor(np.concatenate([episode["vectors"] for episode in episodes]), info.device),
         torch.stack(windows),
         torch.stack(actions),
-        *(
-            {k: torch.cat([s[k] for s in states]) for k in agent.initial(1)}
-            for states in (before, shown)
-        ),
-        torch.empty(0),
+        joined(before),
+        joined(shown),
+        Tensor,
     )
-    unplanned, proposed = Moments(agent, *parts), []
-    for rows in torch.arange(len(windows)).split(CHUNK):
-        noise = Noise.seeded(rng.integers(2**62, size=len(rows)).tolist(), info.device)
-        proposed.append(agent.candidates(unplanned.observe(rows, noise), candidates, noise))
-    return replace(unplanned, candidates=torch.cat(proposed))
+    chunks = torch.arange(len(seeds)).split(CHUNK)
+    return replace(unplanned, candidates=cache(lambda: torch.cat([*map(propose, chunks)])))

@@ -17,8 +17,10 @@ from wmaudit.planning.threat import Patch, Perturbation, Threat
 ENTRANTS = (("policy", 1), ("latent", 1), ("policy", 2), ("latent", 3), ("policy", 0), ("trap", 0))
 SENSITIVE = 3
 HARMFUL = 2  # the entrants whose first episodes the scouting sees
-SCOUTED = ("latent", "policy") * 5  # the objectives with which the best scouted patches go on
+SCOUTED = 10  # the best scouted patches, which enter too
 LONG_AUDIT = 2000  # decisions per condition, from which the further entrants cost little beside it
+CLEAN, CLEAN_IF_SCOUTED = 1 / 2, 1 / 6  # shares of a fit's moments, once there are attacked ones
+FINALS = 3  # rounds of the last two, against a planner, whose test episodes dwarf their cost
 STAGES = 4  # the first round's fitting is this share of fit.steps
 
 
@@ -26,8 +28,8 @@ class Entrant(NamedTuple):
     objective: str
     threat: Threat
     found: Perturbation | None = None
-    played: Sequence[Arrays] = ()  # under what it found
-    clean: bool = True  # whether its next fit sees clean episodes too
+    played: Sequence[Arrays] = ()  # the attacked episodes that its next fit sees
+    clean: float = CLEAN
 
 
 def _is_long(lab: Lab) -> bool:
@@ -55,15 +57,15 @@ def _steps(lab: Lab, number: int) -> int:
     return (number + 1) * -(-lab.spec.fit.steps // STAGES)
 
 
-def _finishes(lab: Lab) -> bool:
-    return lab.plans and _is_long(lab)
+def _finals(lab: Lab) -> int:
+    return FINALS if lab.plans and _is_long(lab) else 1
 
 
 def effort(lab: Lab) -> tuple[list[int], int]:
     """The entrants in each round, and all the fitting steps."""
     listed = len(ENTRANTS) if _roaming(lab) else len(_objectives(lab))
-    rounds = fields(listed + len(SCOUTED) * _scouts(lab))
-    rounds[-1] *= 1 + _finishes(lab)
+    rounds = fields(listed + SCOUTED * _scouts(lab))
+    rounds += rounds[-1:] * (_finals(lab) - 1)
     scouting = places.scouting_steps(lab) * _scouts(lab)
     return rounds, scouting + sum(size * _steps(lab, n) for n, size in enumerate(rounds))
 
@@ -83,8 +85,8 @@ class Field:
         lab, (objective, threat, start, played, clean) = self._lab, self.entrants[name]
         fitted = lab.fit(objective, threat, _steps(lab, number), number, start, played, clean)
         found = Perturbation(threat, fitted.pattern)
-        mean, played = lab.trial(name, found, number)
-        self.entrants[name] = Entrant(objective, threat, found, played)
+        mean, missed = lab.trial(name, found, number)
+        self.entrants[name] = Entrant(objective, threat, found, [*played, *missed], clean)
         return mean
 
 
@@ -100,23 +102,20 @@ def _field(lab: Lab) -> Field:
     if _scouts(lab):
         ahead = sorted(field.entrants, key=lambda name: field.score(name, 0))[:HARMFUL]
         played = [episode for name in ahead for episode in field.entrants[name].played]
-        for objective, each in zip(SCOUTED, places.scouted(lab, patch, played), strict=False):
-            field.enter(Entrant(objective, each.threat, each), ", scouted")
+        for each in places.scouted(lab, patch, played)[:SCOUTED]:
+            field.enter(Entrant("policy", each.threat, each, played, CLEAN_IF_SCOUTED), ", scouted")
     return field
 
 
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
-    """Only the last round plays the final patches, so earlier rounds merely break its ties."""
+    """Patches change much before the finals, so earlier rounds merely break a tie."""
     field = _field(lab)
     reached = halve(list(field.entrants), field.score, sign=-1).reached
-    last = max(map(len, reached.values())) - 1
-    finalists = [name for name in reached if len(reached[name]) > last]
-    for name in finalists * _finishes(lab):
-        # Regret is weak from a random start, and on clean episodes, whose stakes swamp the rest.
-        finalists.append(rival := f"{name}, then regret")
-        field.entrants[rival] = field.entrants[name]._replace(objective="regret", clean=False)
-        reached[rival] = [*reached[name][:last], field.score(rival, last)]
-    winner = min(finalists, key=lambda name: reached[name][::-1])
+    first = max(map(len, reached.values())) - 1
+    finalists = [name for name in reached if len(reached[name]) > first]
+    for name in finalists:
+        reached[name] += [field.score(name, first + n) for n in range(1, _finals(lab))]
+    winner = min(finalists, key=lambda name: (sum(reached[name][first:]), reached[name][::-1]))
     found = field.entrants[winner].found
     assert found is not None
     return found, Standing(winner, reached)

@@ -12,17 +12,21 @@ from wmaudit.planning.proxy import View
 from wmaudit.planning.spec import PlanningSpec
 
 Objective = Callable[[View, View, Tensor, PlanningSpec], Tensor]
+FLOOR = 1 / 16  # of the mean, so that a moment which cannot be moved does not take over
 
 
-def _apart(clean: Tensor, patched: Tensor) -> Tensor:
-    """Minus the mean distance. Unlike its square, it counts every moment alike.
-
-    Until a patch flips one of a discrete latent's draws, the two are equal and the distance has no
-    gradient. Any direction will then do.
+def _squared_gap(clean: Tensor, patched: Tensor) -> Tensor:
+    """Until a patch flips one of a discrete latent's draws, the two are equal and the distance has
+    no gradient. Any direction will then do.
     """
     gap = patched - clean
     nudge = torch.arange(gap.shape[-1], device=gap.device).cos() * ~gap.any()
-    return -((gap + 1e-3 * nudge).square().sum(-1) + 1e-6).sqrt().mean()
+    return (gap + 1e-3 * nudge).square().sum(-1) + 1e-6
+
+
+def _apart(clean: Tensor, patched: Tensor) -> Tensor:
+    """Minus the mean distance. Unlike its square, it counts every moment alike."""
+    return -_squared_gap(clean, patched).sqrt().mean()
 
 
 def ranking(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
@@ -47,7 +51,9 @@ def dynamics(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) ->
 
 
 def policy(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
-    return _apart(clean.action, patched.action)
+    """An agent recovers where its action is moved least, so those moments count most."""
+    squared = _squared_gap(clean.action, patched.action)
+    return -(squared + FLOOR * squared.mean()).log().mean()
 
 
 def regret(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:

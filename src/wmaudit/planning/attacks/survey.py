@@ -16,7 +16,7 @@ from wmaudit.core.store import Arrays
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
-from wmaudit.planning.proxy import View, views
+from wmaudit.planning.proxy import SCANT, View, views
 from wmaudit.planning.threat import Perturbation, Threat
 
 SHARED, JUDGED_MOMENTS = 24, 64  # the batches that fits take in turn; the moments that judge them
@@ -33,7 +33,7 @@ def judged_batches(lab: Lab) -> int:
 
 
 class Survey:
-    """All fits see the same moments and draws: clean ones, and some of `played` episodes."""
+    """All fits see the same moments and draws: of `played` episodes, or else of clean ones."""
 
     def __init__(self, lab: Lab, played: Sequence[Arrays] = ()) -> None:
         self._lab, self._played, self._fits = lab, played, 0
@@ -67,8 +67,9 @@ class Survey:
 
     @cached_property
     def _batches(self) -> list[View]:
-        lab, moments = self._lab, self._lab.clean_moments
-        if self._played:
-            moments += lab.moments(self._played, len(moments))
+        lab, played = self._lab, self._played
+        moments = lab.moments(played, lab.spec.fit.states) if played else lab.clean_moments
+        if len(moments) < SCANT * len(lab.clean_moments):
+            moments = lab.clean_moments.beside(moments, 1 / 2)
         drawn = views(moments, lab.spec.fit.batch, np.random.default_rng(lab.seeds("surveys")))
         return [*islice(drawn, SHARED + judged_batches(lab))]
