@@ -170,6 +170,13 @@ def test_against_a_planner_all_three_finals_decide(tmp_path, monkeypatch):
     assert (winner, len(reached["policy"])) == ("value", 5)
 
 
+@pytest.mark.parametrize(("plans", "sizes"), [(False, [3, 4, 12, 15]), (True, [6, 9, 12, 15])])
+def test_late_rounds_and_planners_get_more_select_episodes(tmp_path, plans, sizes):
+    lab = lab_of(toys.Reader(), tmp_path)
+    lab.plans = plans
+    assert [lab.trial_size(number)[0] for number in range(4)] == sizes
+
+
 def test_a_trial_keeps_the_episodes_that_the_patch_harmed_least(tmp_path, monkeypatch):
     lab, returns = lab_of(toys.Reader(), tmp_path), [[3, 9, 1], [4, 8, 2]]
     batches = [

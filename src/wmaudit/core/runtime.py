@@ -70,7 +70,7 @@ class Kernel:
         if compiled:
             from torch._inductor import config
 
-            fast = torch.compile(
+            fast = torch.compile(  # type: ignore[call-overload]
                 function, fullgraph=True, options=OPTIONS, isolate_recompiles=frozen
             )
             self._compiled = config.patch(freezing=frozen)(fast)

@@ -104,9 +104,11 @@ class Lab:
     def trial_size(self, number: int) -> tuple[int, int]:
         """Each entrant's episodes in a round, and their decisions, at first as the quick preset's.
 
-        Against a planner fitting is a small part of the cost, which leaves room for more episodes.
+        There is room for twice the episodes once few entrants are left, and against a planner,
+        where fitting is a small part of the cost.
         """
-        bench, first = self._player.bench, max(2, self.spec.episodes // (5 if self.plans else 10))
+        bench, ample = self._player.bench, self.plans or number >= 2
+        first = max(2, self.spec.episodes // (5 if ample else 10))
         return first * (number + 2) // 2, min((number + 1) * bench.short, bench.max_steps)
 
     def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
