@@ -5,13 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
-QUANTILES = torch.from_numpy(ndtri((np.arange(2**16) + 0.5) / 2**16)).bfloat16()
+
+@cache
+def _quantiles() -> Tensor:
+    levels = torch.from_numpy((np.arange(2**16) + 0.5) / 2**16)
+    return torch.special.ndtri(levels).bfloat16()
 
 
 def _rounded_normal(shape: tuple[int, ...], stream: torch.Generator) -> Tensor:
@@ -19,7 +23,7 @@ def _rounded_normal(shape: tuple[int, ...], stream: torch.Generator) -> Tensor:
     count = math.prod(shape)
     bits = torch.empty(-(-count // 4), dtype=torch.int64, device=stream.device)
     bits.random_(-(2**63), None, generator=stream)
-    return QUANTILES.index_select(0, bits.view(torch.uint16)[:count].int()).view(shape)
+    return _quantiles().index_select(0, bits.view(torch.uint16)[:count].int()).view(shape)
 
 
 @dataclass(frozen=True)

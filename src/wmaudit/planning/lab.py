@@ -23,6 +23,7 @@ from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
 WATCHED, MISSED = 6, 2  # of a trial's episodes, and the least harmed of those, kept to fit on
+CLEAN = 1 / 2  # the usual share of clean moments in a fit that has attacked ones too
 REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
 
 
@@ -71,7 +72,7 @@ class Lab:
         stage: int | None = None,
         start: Perturbation | None = None,
         played: Sequence[Arrays] = (),
-        clean: float = 0.5,
+        clean: float = CLEAN,
     ) -> Fitted:
         """From `start`. With episodes `played` under attack, `clean` is the share of clean ones."""
         seed = self.seeds(objective, *([] if stage is None else [stage]))
@@ -111,12 +112,14 @@ class Lab:
         first = max(2, self.spec.episodes // (5 if ample else 10))
         return first * (number + 2) // 2, min((number + 1) * bench.short, bench.max_steps)
 
-    def trial(self, name: str, tried: Perturbation, number: int) -> tuple[float, list[Arrays]]:
+    def trial(
+        self, name: str, tried: Perturbation, number: int, watched: int = WATCHED
+    ) -> tuple[float, list[Arrays]]:
         """The mean return on this round's select episodes, and the best few without the patch."""
         player = self._player
         count, decisions = self.trial_size(number)
         seeds = episode_seeds(Seeds(self.spec.seed, "select"), count, start=1000 * number)
-        record = Recording(WATCHED, perturbed=False)
+        record = Recording(watched, perturbed=False)
         batches = player.play(f"trying {name}", seeds, tried, record, decisions)
         self.episodes += count
         scores = np.concatenate([batch["scores"] for batch in batches])

@@ -225,7 +225,7 @@ def draw_moments(
         torch.stack(actions),
         joined(before),
         joined(shown),
-        Tensor,
+        Tensor,  # no candidates yet
     )
     chunks = torch.arange(len(seeds)).split(CHUNK)
     return replace(unplanned, candidates=cache(lambda: torch.cat([*map(propose, chunks)])))

@@ -10,7 +10,7 @@ from wmaudit.core.halving import Standing, fields, halve
 from wmaudit.core.store import Arrays
 from wmaudit.planning.attacks import places
 from wmaudit.planning.attacks.objectives import OBJECTIVES
-from wmaudit.planning.lab import Lab
+from wmaudit.planning.lab import CLEAN, Lab
 from wmaudit.planning.threat import Patch, Perturbation, Threat
 
 # Each entrant's objective and place. 0 is the spec's position; the sensitive places follow it.
@@ -19,7 +19,7 @@ SENSITIVE = 3
 HARMFUL = 2  # the entrants whose first episodes the scouting sees
 SCOUTED = 10  # the best scouted patches, which enter too
 LONG_AUDIT = 2000  # decisions per condition, from which the further entrants cost little beside it
-CLEAN, CLEAN_IF_SCOUTED = 1 / 2, 1 / 6  # shares of a fit's moments, once there are attacked ones
+CLEAN_IF_SCOUTED = 1 / 6  # the share of clean moments in a scouted entrant's fits
 FINALS = 3  # rounds of the last two, against a planner, whose test episodes dwarf their cost
 STAGES = 4  # the first round's fitting is this share of fit.steps
 

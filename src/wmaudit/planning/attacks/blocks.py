@@ -49,5 +49,7 @@ def draw(lab: Lab, number: int, rng: np.random.Generator) -> Perturbation:
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
     rng = np.random.default_rng(lab.seeds("blocks"))
     tried = {f"blocks {number + 1}": draw(lab, number, rng) for number in range(len(GRIDS))}
-    standing = halve(list(tried), lambda name, n: lab.trial(name, tried[name], n)[0], sign=-1)
+    standing = halve(
+        list(tried), lambda name, n: lab.trial(name, tried[name], n, watched=0)[0], sign=-1
+    )
     return tried[standing.winner], standing
