@@ -11,6 +11,7 @@ from benchmarks import dreamerv3
 from benchmarks.timing import Contest, count_multiplications
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Runtime
+from wmaudit.planning import replay, rollout
 from wmaudit.planning.agent import Agent
 from wmaudit.planning.bench import BATCH
 from wmaudit.planning.models.planet import agent as planet
@@ -21,12 +22,12 @@ STANDARD_DECISIONS = 30 * 250
 
 def _contest(make: Callable[[Runtime], Agent], runtime: Runtime) -> Contest:
     def decide(runtime: Runtime, rows: int) -> Callable[[], object]:
-        agent, device = make(runtime), runtime.device
+        agent, device = replay.replayed(make(runtime), runtime), runtime.device
         images = 255 * torch.rand(rows, 3, 64, 64, device=device)
         action = torch.zeros(rows, agent.info.actions, device=device)
         noise, state = Noise.seeded(range(rows), device), agent.initial(rows)
         return torch.no_grad()(
-            lambda: agent.act(agent.observe(state, images, action, noise), noise)
+            lambda: replay.run(rollout.decide, agent, state, images, action, noise)
         )
 
     rows, baseline = BATCH[runtime.device.type], decide(Runtime(runtime.device, torch.float32), 1)

@@ -19,6 +19,7 @@ from wmaudit.planning.agent import Agent
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.checkpoint import Workload
 from wmaudit.planning.proxy import draw_moments
+from wmaudit.planning.replay import replayed
 from wmaudit.planning.spec import Planner, PlanningSpec
 from wmaudit.planning.threat import Patch
 
@@ -73,7 +74,7 @@ def fit_step(runtime: Runtime) -> Contest:
     }
 
     def step(runtime: Runtime, batch: int) -> Any:
-        agent = make(runtime)
+        agent = replayed(make(runtime), runtime)
         moments = draw_moments(agent, [episode], 8, spec.fit.history, spec.fit.candidates, 0)
         sized, patch = PlanningSpec.build({"fit.batch": batch}), Patch.from_spec(spec, 3, 64, 64)
         return lambda: descend("trap", moments, patch, sized, 1, 0)

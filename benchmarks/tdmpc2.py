@@ -12,6 +12,7 @@ from torch import Tensor
 from benchmarks.timing import Contest
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Runtime
+from wmaudit.planning import replay, rollout
 from wmaudit.planning.bench import BATCH
 from wmaudit.planning.models.tdmpc2 import mppi
 from wmaudit.planning.models.tdmpc2.agent import TDMPC2Agent, multiplications
@@ -44,12 +45,13 @@ def decision(runtime: Runtime) -> Contest:
     device, settings, rows = runtime.device, mppi.Settings(), BATCH[runtime.device.type]
     model = WorldModel(SIZE_5).requires_grad_(False).to(device)
     agent = TDMPC2Agent(copy.deepcopy(model), settings, runtime, STANDARD_DECISIONS)
+    fast = replay.replayed(agent, runtime)
     images = 255 * torch.rand(rows, 9, 64, 64, device=device)
     noise, state = Noise.seeded(range(rows), device), agent.initial(rows)
 
     @torch.no_grad()
     def ours() -> object:
-        return agent.act(agent.observe(state, images, state["mean"][:, 0], noise), noise)
+        return replay.run(rollout.decide, fast, state, images, state["mean"][:, 0], noise)
 
     @torch.no_grad()
     def baseline() -> object:

@@ -42,8 +42,9 @@ def measure(contest: Contest, runtime: Runtime, turns: int) -> dict[str, float]:
             torch.cuda.synchronize(runtime.device)
         return time.perf_counter() - started
 
+    slow = runtime.slow_calls + 1
     entries = contest.ours, contest.baseline, lambda: matrix @ matrix
-    rounds = [[seconds(work) for work in entries] for _ in range(turns + 2)][2:]
+    rounds = [[seconds(work) for work in entries] for _ in range(slow + turns)][slow:]
     ours, baseline, product = zip(*rounds, strict=True)
     return {
         "seconds": statistics.median(ours) / contest.items,

@@ -15,6 +15,7 @@ from PIL import Image
 
 import wmaudit
 from tests import toys
+from tests.conftest import episodes_of
 from tests.test_planning_audit import audit, scores
 from wmaudit import api
 from wmaudit.core import filters
@@ -31,6 +32,7 @@ from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import RECORDED
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.player import Player
+from wmaudit.planning.proxy import draw_moments
 from wmaudit.planning.threat import Patch, Perturbation
 
 
@@ -62,7 +64,10 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     place = re.search(r"at \d+,\d+", auto.details["members"]["winner"])[0]
     assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
-    charged = 2 + 16 * 2 + 8 * 3 + 4 * 4 + 2 * (5 + 6 + 7)
+    reached = auto.details["members"]["reached"]
+    charged = 2 + sum(sum((2, 3, 4, 5, 6, 7)[: len(rounds)]) for rounds in reached.values())
+    assert {name.split()[0] for name in reached} == OBJECTIVES.keys()
+    assert [sum(len(rounds) > n for rounds in reached.values()) for n in (0, 3, 5)] == [31, 4, 2]
     assert played.count("fit") + played.count("select") <= auto.queries == charged
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
@@ -195,7 +200,7 @@ def test_clean_moments_make_up_their_share_and_keep_their_own_plans(tmp_path, sh
     dark = [each | {"frames": np.zeros_like(each["frames"])} for each in lab.proxy]
     clean, other = lab.clean_moments, lab.moments(dark, count)
     mixed = clean.beside(other, share)
-    lit = mixed.frames[mixed.windows[:, -1]].any((1, 2, 3))
+    lit = mixed.frames[mixed.windows[:, -1]].numpy().any((1, 2, 3))
     assert lit.mean() == pytest.approx(share)
     assert len(mixed) >= len(clean) / 4 > 2
     assert torch.equal(mixed.candidates()[~lit][:count], other.candidates())
@@ -238,6 +243,45 @@ def test_the_step_halves_only_without_progress():
         falling.step(torch.ones(3), torch.tensor(-1.0 * step))
         flat.step(torch.ones(3), torch.tensor(step % 2.0))
     assert (falling.size, flat.size) == (FIRST_STEP, FIRST_STEP / 4)
+
+
+def test_a_broken_step_moves_nothing_and_shows_no_progress():
+    rule = AutoStep(torch.zeros(3), 100)
+    rule.step(torch.ones(3), torch.tensor(0.0))
+    for _ in range(21):
+        rule.step(torch.zeros(3), torch.tensor(torch.nan))
+    assert (rule.pattern().tolist(), rule.size) == ([-FIRST_STEP] * 3, FIRST_STEP / 2)
+
+
+class Forgetful(toys.Reader):
+    """It halves what it remembers, in the very tensor that it was given."""
+
+    info = wmaudit.AgentInfo(actions=1, horizon=2, recurrent=True)
+
+    def initial(self, rows):
+        return {"level": torch.zeros(rows, 1)}
+
+    def observe(self, state, observation, action, noise):
+        state["level"] /= 2
+        state["level"] = state["level"] + observation.mean((1, 2, 3))[:, None] + action
+        return state
+
+
+def test_each_moment_starts_from_the_state_that_its_own_episode_had_reached():
+    rng, agent = np.random.default_rng(0), Forgetful()
+    episodes = episodes_of(*rng.integers(1, 9, 40))  # over two chunks, and of every length
+    expected = []
+    for episode in episodes:
+        level, led_to = 0, [0, *episode["actions"][:, 0]]
+        for step, frame in enumerate(episode["frames"]):
+            level = level / 2 + frame.mean() + led_to[step]
+            expected += [level] * (step >= 2)
+        episode["actions"] = episode["actions"][:, :1]
+    moments = draw_moments(agent, episodes, 999, 2, 2, 0)
+    clean = moments.view(torch.arange(len(moments)), range(len(moments)))
+    nothing = Perturbation(Patch(0, 1, 0, 0, (64, 64)), torch.zeros(3, 1, 1))
+    for view in (clean, clean.under(nothing), clean.under(nothing)):
+        assert view.state["level"][:, 0].tolist() == pytest.approx(expected, rel=1e-5)
 
 
 @given(st.integers(0, 999), st.floats(0.1, 1), st.integers(0, 9), st.floats(0, 1))

@@ -11,7 +11,7 @@ from wmaudit import EnvSettings, InputError
 from wmaudit.core.seeds import Seeds
 from wmaudit.planning import envs
 from wmaudit.planning.bench import Bench, episode_seeds
-from wmaudit.planning.envs.threaded import OnThread
+from wmaudit.planning.envs.pool import Pool
 from wmaudit.planning.rollout import Recording
 from wmaudit.planning.spec import PlanningSpec
 
@@ -135,15 +135,30 @@ def test_bad_environments_are_refused_with_the_cause(task, cause):
         envs.make(EnvSettings(envs.canonical(task)))
 
 
-def test_episodes_that_render_side_by_side_are_those_of_one_thread():
-    played, before = [], torch.get_num_threads()
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        with closing(Bench(wmaudit.load("dreamerv3-walker-walk"), PlanningSpec())) as bench:
-            bench.agent.act = lambda state, noise: (noise.uniform(6), state)
-            seeds = episode_seeds(Seeds(0, "test"), 3)
-            played.append(bench.run(seeds, record=Recording(3), steps=5))
-            assert isinstance(bench._more[0], OnThread) == (threads > 1)
-    torch.set_num_threads(before)
+@pytest.mark.parametrize("name", ["dreamerv3-walker-walk", "dreamerv3-pong"])
+def test_episodes_in_several_processes_are_those_of_one(name, monkeypatch):
+    played, spec = [], PlanningSpec(device="cpu", max_steps=5)
+    for cores in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", cores.__int__)
+        with closing(Bench(wmaudit.load(name), spec)) as bench:
+            seeds = episode_seeds(Seeds(0, "test"), 4)
+            played.append(bench.run(seeds, record=Recording(4)))
+            played[-1]["chance"] = bench.chance(seeds)["scores"]
+            assert len(bench._pool._workers) == cores - 1
     for key in played[0].keys() - {"seconds"}:
         assert np.array_equal(played[0][key], played[1][key])
+
+
+def test_a_simulators_error_and_its_death_both_reach_the_audit(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello', end='', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = EnvSettings("atari/pong")
+    with closing(Pool(envs.make(settings), 2)) as pool:
+        remote = pool.get(settings, 1)
+        wrong, right = remote.later("reset", seed=-1), remote.later("reset", seed=1)
+        assert np.array_equal(right()[0], pool.get(settings, 0).reset(seed=1)[0])
+        with pytest.raises(Exception, match="-1"):
+            wrong()
+        remote.worker._child.kill()
+        with pytest.raises(InputError, match="ended with status -9"):
+            remote.later("reset", seed=1)()

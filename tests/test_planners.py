@@ -1,5 +1,6 @@
 import copy
 import math
+import threading
 
 import pytest
 import scipy.stats
@@ -7,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.tdmpc2 import upstream_value
-from tests.conftest import EXACT, reference
+from tests.conftest import COMPILED, EXACT, agent_of, reference
 from wmaudit import load
-from wmaudit.core import activations
+from wmaudit.core import activations, lanes
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Kernel
 from wmaudit.planning.bench import Bench
@@ -19,6 +20,7 @@ from wmaudit.planning.models.planet.agent import total_reward
 from wmaudit.planning.models.planet.network import RSSM, Reward
 from wmaudit.planning.models.tdmpc2 import mppi
 from wmaudit.planning.models.tdmpc2.network import Architecture, WorldModel
+from wmaudit.planning.rollout import decide
 from wmaudit.planning.spec import Planner, PlanningSpec
 
 
@@ -102,7 +104,8 @@ def test_planets_compiled_kernels_keep_to_their_own_weights(caplog):
     torch.manual_seed(0)
     given = [*map(torch.randn, [(2, 8), (2, 5, 3), (2, 5, 1, 2), (2, 5, 1, 3)])]
     for _ in range(2):
-        networks, kernel = (RSSM(3, 2, 8, 8, 4), Reward(11, 8)), Kernel(total_reward, True, True)
+        networks = RSSM(3, 2, 8, 8, 4), Reward(11, 8)
+        kernel = Kernel(total_reward, COMPILED, 0, 0, frozen=True)
         with torch.no_grad():
             torch.testing.assert_close(kernel(*networks, *given), total_reward(*networks, *given))
     assert "uncompiled" not in caplog.text
@@ -138,7 +141,7 @@ def test_cem_finds_the_peak_of_a_known_score():
     settings = checkpoint.planner(Planner(horizon=1))
     agent = checkpoint.agent(Workload("dmc/cheetah-run", 17, 6, False, 1), settings, EXACT)
     peak = torch.linspace(-1, 1, 6)
-    agent._score = lambda *arguments: -(arguments[4] - peak).square().sum((2, 3))
+    agent._score._function = lambda *arguments: -(arguments[4] - peak).square().sum((2, 3))
     action, _ = agent.act(agent.initial(1), Noise.seeded([0]))
     torch.testing.assert_close(action[0], peak, atol=0.05, rtol=0)
 
@@ -169,7 +172,30 @@ def test_built_in_agents_pass_the_checks_for_adapters(name):
 
 
 def test_a_planner_runs_uncompiled_where_there_is_no_compiler(caplog):
-    kernel, x = Kernel(lambda x: (x + 1).square(), compiled=True), torch.arange(6.0).view(2, 3)
+    kernel, x = Kernel(lambda x: (x + 1).square(), COMPILED, 0, 0), torch.arange(6.0).view(2, 3)
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         assert torch.equal(kernel(x), (x + 1) ** 2)
     assert "uncompiled" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "planet"])
+def test_lanes_decide_what_one_thread_does_and_leave_the_thread_count(name, monkeypatch):
+    agent, before, found, threads = agent_of(name, EXACT), torch.get_num_threads(), [], set()
+    frames, plain = 255 * torch.rand(4, 3 * agent.info.stack, 64, 64), agent._score._function
+
+    def spy(*arguments):
+        threads.add((threading.get_ident(), torch.get_num_threads(), torch.is_grad_enabled()))
+        return plain(*arguments)
+
+    agent._score._function = spy
+    torch.set_num_threads(2)
+    for least in (math.inf, 0):
+        monkeypatch.setattr(lanes, "WORTHWHILE", least)
+        noise = Noise.seeded(range(4))
+        with torch.no_grad():
+            action, state = decide(agent, agent.initial(4), frames, torch.zeros(4, 6), noise)
+        found.append((action, state, noise.uniform(1)))
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(before)
+    torch.testing.assert_close(*found, atol=1e-3, rtol=0)
+    assert sorted(each[1:] for each in threads) == [(1, False), (1, False), (2, False)]

@@ -1,15 +1,20 @@
 """Inner loops make none of the calls, as a CPU can count them, at which a host waits for a GPU."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wmaudit
-from tests.conftest import EXACT, reference
+from tests.conftest import EXACT, agent_of, episodes_of
 from wmaudit.core.noise import Noise
-from wmaudit.planning.checkpoint import Workload
-from wmaudit.planning.spec import Planner
+from wmaudit.planning.attacks.descent import AutoStep, Descent
+from wmaudit.planning.attacks.objectives import OBJECTIVES
+from wmaudit.planning.proxy import draw_moments
+from wmaudit.planning.spec import PlanningSpec
+from wmaudit.planning.threat import Patch
 from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
 
@@ -53,12 +58,21 @@ def test_the_count_sees_each_kind_of_wait():
 
 @pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk", "planet"])
 def test_a_decision_never_waits(name):
-    model = wmaudit.load(reference("planet-cheetah-run") if name == "planet" else name)
-    planner = model.planner(Planner() if "dreamer" in name else Planner(candidates=32))
-    agent = model.agent(Workload(model.task, 17, 6, False, 1), planner, EXACT)
+    agent = agent_of(name, EXACT)
     seen, noise = torch.zeros(2, 3 * agent.info.stack, 64, 64), Noise.seeded([0, 1])
     state, action = agent.initial(2), torch.zeros(2, 6)
     assert waits(lambda: agent.act(agent.observe(state, seen, action, noise), noise)) == 0
+
+
+@pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk"])
+def test_a_fitting_step_never_waits(name):
+    spec, moments = PlanningSpec(), draw_moments(agent_of(name, EXACT), episodes_of(4), 2, 1, 2, 0)
+    patch, given = Patch.from_spec(spec, 3, 64, 64), [moments.view(torch.arange(2), [0, 1])] * 6
+    moments.candidates()
+    for objective in OBJECTIVES:
+        zero = torch.zeros(patch.shape)
+        descent, rule = Descent(objective, patch, spec, zero.clone(), id), AutoStep(zero, 6)
+        assert waits(partial(descent.run, rule, given)) == 0
 
 
 @pytest.mark.parametrize("control", ["draganything", "sgi2v", "moft"])

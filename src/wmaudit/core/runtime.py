@@ -11,13 +11,20 @@ import torch
 from torch import Tensor
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.graphs import WARM
 from wmaudit.core.spec import Spec
 
 log = logging.getLogger(__name__)
 
 # Multiplications that take a CPU core several times as long as compiling a planner does.
 WORTH_COMPILING = 2e12
-OPTIONS: dict[str, Any] = {"cpp.enable_floating_point_contract_flag": "fast"}  # fused multiply-add
+OVERHEAD = 1e9  # as many as stand for the calls that compiling spares a decision of any size
+CPU_OPTIONS: dict[str, Any] = {
+    "cpp.enable_floating_point_contract_flag": "fast",  # fused multiply-add
+    "cpp_wrapper": True,  # which lets go of the interpreter's lock, so that lanes run side by side
+    "cpp.dynamic_threads": True,  # with the next, one compilation serves lanes of every width
+    "guard_filter_fn": lambda guards: [each.guard_type != "GLOBAL_STATE" for each in guards],
+}
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -48,9 +55,19 @@ class Runtime:
     def facts(self) -> dict[str, str]:
         return {"device": str(self.device), "dtype": str(self.dtype).removeprefix("torch.")}
 
-    def compiles(self, multiplications: float) -> bool:
+    @property
+    def graphs(self) -> bool:
+        return self.device.type == "cuda" and self.compile is not False
+
+    @property
+    def slow_calls(self) -> int:
+        """The first calls of a piece of work, which say nothing of its speed."""
+        return 1 + WARM * self.graphs
+
+    def compiles(self, multiplications: float, decisions: int) -> bool:
         """Decided from the size of the work and never from a clock, so that a rerun agrees."""
-        return multiplications > WORTH_COMPILING if self.compile is None else self.compile
+        worthwhile = (multiplications + OVERHEAD) * decisions > WORTH_COMPILING
+        return worthwhile if self.compile is None else self.compile
 
 
 class Kernel:
@@ -59,36 +76,44 @@ class Kernel:
     On a CPU the rows go through one by one: a row's candidates stay in the cache, and the
     compiler sees a single shape. Where compiling fails, the function runs as it is.
 
-    `frozen` builds the weights into the compiled code, which then serves this kernel alone. A
+    `each` of the `decisions` takes that many multiplications.
+
+    `frozen` builds the weights into a CPU's compiled code, which then serves this kernel alone. A
     product can so apply its own bias and ReLU, but each run has to compile anew.
     """
 
     def __init__(
-        self, function: Callable[..., Tensor], compiled: bool, frozen: bool = False
+        self,
+        function: Callable[..., Tensor],
+        runtime: Runtime,
+        each: float,
+        decisions: int,
+        frozen: bool = False,
     ) -> None:
         self._function, self._compiled = function, None
-        if compiled:
+        self.multiplications, cpu = each, runtime.device.type == "cpu"
+        if runtime.compiles(each, decisions):
             from torch._inductor import config
 
-            fast = torch.compile(  # type: ignore[call-overload]
-                function, fullgraph=True, options=OPTIONS, isolate_recompiles=frozen
+            more: dict[str, Any] = (
+                {"options": {**CPU_OPTIONS}, "isolate_recompiles": frozen} if cpu else {}
             )
-            self._compiled = config.patch(freezing=frozen)(fast)
+            fast = torch.compile(function, fullgraph=True, **more)
+            self._compiled = config.patch(freezing=frozen and cpu)(fast)
+        self.cold = self._compiled is not None  # compiling is not safe beside other threads
 
     def __call__(self, *arguments: Any) -> Tensor:
         first = next(a for a in arguments if isinstance(a, Tensor))
         if not first.is_cpu:
             return self._run(*arguments)
-        return torch.cat(
-            [
-                self._run(
-                    *(a[row, None].clone() if isinstance(a, Tensor) else a for a in arguments)
-                )
-                for row in range(len(first))
-            ]
+        rows = (
+            [a[row, None].clone() if isinstance(a, Tensor) else a for a in arguments]
+            for row in range(len(first))
         )
+        return torch.cat([self._run(*row) for row in rows])
 
     def _run(self, *arguments: Any) -> Tensor:
+        self.cold = False
         if self._compiled is not None:
             from torch._dynamo.exc import FailOnRecompileLimitHit, ShortenTraceback
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from wmaudit.core import lanes
 from wmaudit.core.noise import Noise
 from wmaudit.core.results import Flag
+from wmaudit.core.runtime import Kernel
 
 State = dict[str, Tensor]
 CPU = torch.device("cpu")
@@ -73,13 +76,40 @@ class WithPolicy(Agent, Protocol):
         """The mean action (B, A) or the actions' probabilities, differentiably."""
 
 
+class Wrapper:
+    """An agent that is `agent`, but for what a subclass changes."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
+
+
 def imagines(agent: Agent) -> bool:
     """A user's agent may lack the last two methods, and then it can only act."""
     return hasattr(agent, "candidates") and hasattr(agent, "imagine")
 
 
 def select(state: State, rows: Tensor | list[int]) -> State:
-    return {name: value[rows] for name, value in state.items()}
+    index = torch.as_tensor(rows, dtype=torch.long)
+    return {name: value[index.to(value.device)] for name, value in state.items()}
+
+
+def in_lanes(
+    plan: Callable[[State, Noise], State], kernel: Kernel, state: State, noise: Noise
+) -> State:
+    """`plan`, which calls `kernel`, with the rows shared out among a CPU's cores."""
+    shares = lanes.shares(len(noise), kernel.multiplications)
+    if len(shares) == 1 or not next(iter(state.values())).is_cpu:
+        return plan(state, noise)
+    if kernel.cold:
+        plan(select(state, [0]), Noise.seeded([0]))
+    return joined(lanes.spread(lambda rows: plan(select(state, rows), noise.select(rows)), shares))
+
+
+def joined(states: list[State]) -> State:
+    return {name: torch.cat([each[name] for each in states]) for name in states[0]}
 
 
 def spread_over(populations: list[Tensor], count: int) -> Tensor:

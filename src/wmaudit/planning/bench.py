@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,20 +18,17 @@ from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
 from wmaudit.planning import checks, defences, envs
 from wmaudit.planning.checkpoint import Checkpoint, Workload
-from wmaudit.planning.envs.threaded import OnThread
+from wmaudit.planning.envs.pool import Pool
+from wmaudit.planning.replay import replayed
 from wmaudit.planning.rollout import (
     NOTHING,
     EpisodeSeeds,
     Recording,
-    random_policy_score,
     run_episodes,
     to_tensor,
 )
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation
-
-if TYPE_CHECKING:
-    from wmaudit.planning.envs.base import Env
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 50}
@@ -73,7 +70,7 @@ class Bench:
         self.planner = checkpoint.planner(spec.planner)
         self.batch = spec.batch or BATCH[self.runtime.device.type]
         self._first = first = envs.make(self.settings)
-        self._more: list[Env | OnThread] = []
+        self._pool = Pool(first, torch.get_num_threads())
         self.whole, self.whole_steps = first.max_decisions, first.steps
         self.short = min(-(-self.whole // QUICK_SHARE), QUICK_MOST)
         quick = self.short if spec.preset == "quick" else None
@@ -85,6 +82,8 @@ class Bench:
         self._machine = self.runtime.facts()
         if checkpoint.facts.is_code:  # wmaudit neither moves nor casts it
             self._machine = {"device": str(self.agent.info.device), "dtype": "the agent's own"}
+        else:
+            self.agent = replayed(self.agent, self.runtime)
         # All that an episode depends on, but for its seeds, its length and its perturbation.
         self.identity = self.resolved() | {
             "max_steps": None,
@@ -128,13 +127,11 @@ class Bench:
         steps: int | None = None,
     ) -> Arrays:
         """One batch. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
-        make = OnThread if self._first.threaded and torch.get_num_threads() > 1 else envs.make
-        while len(self._more) < len(seeds) - 1:
-            self._more.append(make(self.settings))
+        made = [self._pool.get(self.settings, number) for number in range(len(seeds))]
         started = time.perf_counter()
         episodes = run_episodes(
             self.agent,
-            [self._first, *self._more],
+            made,
             seeds,
             steps or self.max_steps,
             perturb,
@@ -152,19 +149,25 @@ class Bench:
 
     def chance(self, seeds: Sequence[EpisodeSeeds]) -> Arrays:
         """A random policy's returns. It looks at nothing, so nothing is rendered."""
-        with envs.make(dataclasses.replace(self.settings, side=None)) as env:
-            scores = [random_policy_score(env, each, self.max_steps) for each in seeds]
-        return {"scores": np.array(scores)}
+        pool, blind = self._pool, dataclasses.replace(self.settings, side=None)
+        started = [
+            pool.get(blind, n % self.batch % pool.processes).later(
+                "random_score", *each, self.max_steps
+            )
+            for n, each in enumerate(seeds)
+        ]
+        return {"scores": np.array([result() for result in started])}
 
     def time_decision(self, seeds: Sequence[EpisodeSeeds]) -> tuple[float, Arrays]:
         """Seconds per decision once warm, and the few steps that were played to find out."""
         ticks: list[tuple[float, int]] = []
+        slow = self.runtime.slow_calls
         played = self.run(
-            seeds, None, Recording(1), lambda n: ticks.append((time.perf_counter(), n)), steps=4
+            seeds, None, Recording(1), lambda n: ticks.append((time.perf_counter(), n)), slow + 3
         )
+        ticks = ticks[slow - 1 :] or ticks
         decisions = sum(count for _, count in ticks[1:])
         return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), recordings(played)[0]
 
     def close(self) -> None:
-        for env in (self._first, *self._more):
-            env.close()
+        self._pool.close()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,18 +14,10 @@ from wmaudit.core.errors import InputError, unknown
 from wmaudit.core.filters import FILTERS, users_own
 from wmaudit.core.maths import straight_through
 from wmaudit.core.noise import Noise
-from wmaudit.planning.agent import Agent, State, imagines
+from wmaudit.planning.agent import Agent, State, Wrapper, imagines
 
 SURPRISE = "surprise"
 TOLERANCE, MOST_REJECTED, MEMORY = 2.0, 3, 0.05
-
-
-class Wrapper:
-    def __init__(self, agent: Agent) -> None:
-        self._agent = agent
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._agent, name)
 
 
 class Filtered(Wrapper):

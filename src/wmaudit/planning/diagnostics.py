@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from wmaudit.planning.proxy import Moments, View
+from wmaudit.planning.proxy import Moments
 from wmaudit.planning.threat import Perturbation
 
 MOMENTS, CANDIDATES, RANK_BINS = 48, 64, 8
@@ -34,7 +34,7 @@ def diagnose(moments: Moments, perturbation: Perturbation, seed: int) -> dict[st
     rng, distances, before, after = np.random.default_rng(seed), [], [], []
     for rows in torch.arange(len(moments)).split(CHUNK):
         seeds = rng.integers(2**62, size=len(rows)).tolist()
-        clean = View(moments, rows, seeds)
+        clean = moments.view(rows, seeds)
         patched = clean.under(perturbation)
         distances.append((clean.imagined.latents - patched.imagined.latents).norm(dim=-1).mean(1))
         before.append(clean.returns)

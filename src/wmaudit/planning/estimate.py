@@ -13,6 +13,8 @@ from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import Bench, episode_seeds
 from wmaudit.planning.lab import Lab
 
+TIMED = 2  # fitting steps
+
 
 def seconds(
     bench: Bench, lab: Lab, conditions: int, searches: list[str], white_box: bool
@@ -23,8 +25,8 @@ def seconds(
     ranking = fit.steps * (unaware + sum(name in OBJECTIVES for name in searches))
     steps = {"trap": ranking, "policy": 0}  # these two stand for the long and the short objectives
     for name in set(searches) - set(OBJECTIVES):
-        fitted = white_box and name == "auto"
-        rounds, fitting = auto.effort(lab) if fitted else (fields(len(blocks.GRIDS)), 0)
+        white = white_box and name == "auto"
+        rounds, fitting = auto.effort(lab) if white else (fields(len(blocks.GRIDS)), 0)
         for number, entrants in enumerate(rounds):
             count, decisions = lab.trial_size(number)
             trials += [decisions] * count * entrants
@@ -36,22 +38,14 @@ def seconds(
     total = each * (episodes * bench.max_steps + sum(trials))
     if fits:
         sample = {k: np.resize(x, (fit.history + 8, *x.shape[1:])) for k, x in played.items()}
-        ticks = [time.perf_counter()]
+        started = time.perf_counter()
         moments = lab.moments([sample], 8)
         moments.candidates()
         states = min(fit.states, fit.episodes * bench.max_steps)
-        total += (time.perf_counter() - ticks[0]) / len(moments) * states
+        total += (time.perf_counter() - started) / len(moments) * states
         for objective in filter(steps.get, steps):
-            descend(
-                objective,
-                moments,
-                lab.threat,
-                spec,
-                3,
-                0,
-                None,
-                lambda _: ticks.append(time.perf_counter()),
-            )
-            total += (ticks[-1] - ticks[-2]) * steps[objective]
+            for count in (bench.runtime.slow_calls, TIMED):
+                fitted = descend(objective, moments, lab.threat, spec, count, 0)
+            total += fitted.seconds / TIMED * steps[objective]
     episodes += len(trials)
     return total, f"{episodes} episodes of up to {bench.max_steps} decisions, if none ends early"

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
-from wmaudit.planning.agent import Agent, select
+from wmaudit.planning import replay
+from wmaudit.planning.agent import Agent, State, select
 
 if TYPE_CHECKING:
     from wmaudit.planning.envs.base import Env
-    from wmaudit.planning.envs.threaded import OnThread
+    from wmaudit.planning.envs.pool import Remote
 
 RECORDED_STEPS = 1000
 
@@ -47,16 +48,31 @@ class Episode:
     decisions: int = 0
 
 
-def to_tensor(frames: np.ndarray, device: torch.device) -> Tensor:
+def as_input(seen: Tensor) -> Tensor:
     """Environments give uint8 images (..., H, W, 3) or float states; models take channels first."""
-    tensor = torch.from_numpy(frames).to(device)
-    return (tensor.movedim(-1, -3).contiguous() if frames.dtype == np.uint8 else tensor).float()
+    return (seen.movedim(-1, -3).contiguous() if seen.dtype == torch.uint8 else seen).float()
+
+
+def to_tensor(frames: np.ndarray, device: torch.device) -> Tensor:
+    return as_input(torch.from_numpy(frames).to(device))
+
+
+def stacked(stack: Tensor | None, frames: Tensor, depth: int) -> Tensor:
+    """The observation that ends in `frames`. An episode's first repeats them."""
+    earlier = [frames] * (depth - 1) if stack is None else [stack[:, frames.shape[1] :]]
+    return torch.cat([*earlier, frames], 1)
+
+
+def decide(
+    agent: Agent, state: State, stack: Tensor, action: Tensor, noise: Noise
+) -> tuple[Tensor, State]:
+    return agent.act(agent.observe(state, stack, action, noise), noise)
 
 
 @torch.no_grad()
 def run_episodes(
     agent: Agent,
-    envs: Sequence[Env | OnThread],
+    envs: Sequence[Env | Remote],
     seeds: Sequence[EpisodeSeeds],
     max_steps: int,
     perturb: Callable[[Tensor, Noise], Tensor] | None = None,
@@ -66,10 +82,11 @@ def run_episodes(
     """One episode per seed, in lockstep."""
     info, episodes = agent.info, [Episode([], [], []) for _ in seeds]
     running = list(range(len(seeds)))
-    latest = [envs[index].reset(seed=seeds[index].environment) for index in running]
+    started = [envs[index].later("reset", seed=seeds[index].environment) for index in running]
+    latest = [result() for result in started]
     noise = Noise.seeded([seed.agent for seed in seeds], info.device)
     display = Noise.seeded([seed.environment for seed in seeds], info.device)
-    state = agent.initial(len(seeds))
+    state, stack = agent.initial(len(seeds)), None
     action = torch.zeros(len(seeds), info.actions, device=info.device)
     for step in range(max_steps):
         frames = kept = to_tensor(np.stack([frame for frame, _ in latest]), info.device)
@@ -79,15 +96,12 @@ def run_episodes(
         if perturb is not None:
             frames = perturb(frames, display)
             kept = frames if record.perturbed else kept
-        if step == 0:
-            stack = torch.cat([frames] * info.stack, 1)
-        else:
-            stack = torch.cat([stack[:, frames.shape[1] :], frames], 1)
-        action, state = agent.act(agent.observe(state, stack, action, noise), noise)
+        stack = stacked(stack, frames, info.stack)
+        action, state = replay.run(decide, agent, state, stack, action, noise)
         chosen = action.float().cpu().numpy()
         if not np.isfinite(chosen).all():
             raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
-        started = [envs[index].stepping(chosen[row]) for row, index in enumerate(running)]
+        started = [envs[index].later("step", chosen[row]) for row, index in enumerate(running)]
         latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]
@@ -110,16 +124,3 @@ def run_episodes(
             noise, display = noise.select(going), display.select(going)
             state, stack, action = select(state, going), stack[going], action[going]
     return episodes
-
-
-def random_policy_score(env: Env, seeds: EpisodeSeeds, max_steps: int) -> float:
-    """The return of uniformly random actions."""
-    env.reset(seed=seeds.environment)
-    env.action_space.seed(seeds.agent)
-    score = 0.0
-    for _ in range(max_steps):
-        _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-        score += float(reward)
-        if terminated or truncated:
-            break
-    return score

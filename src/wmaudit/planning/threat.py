@@ -189,7 +189,7 @@ class Offset:
         return frames + self.levels(pattern)
 
     def levels(self, pattern: Tensor) -> Tensor:
-        return self.budget * self.scale.to(pattern.device) * pattern.clamp(-1, 1)
+        return self.budget * self.scale.to(pattern.device, non_blocking=True) * pattern.clamp(-1, 1)
 
     def pattern(self, levels: Tensor) -> Tensor:
         return (levels / (self.budget * self.scale)).nan_to_num(0).clamp(-1, 1)

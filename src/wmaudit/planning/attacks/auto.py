@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 from wmaudit.core.halving import Standing, fields, halve
@@ -21,6 +20,8 @@ SCOUTED = 10  # the best scouted patches, which enter too
 LONG_AUDIT = 2000  # decisions per condition, from which the further entrants cost little beside it
 CLEAN_IF_SCOUTED = 1 / 6  # the share of clean moments in a scouted entrant's fits
 FINALS = 3  # rounds of the last two, against a planner, whose test episodes dwarf their cost
+WIDE_AUDIT = 5000  # decisions per condition, from which a planner's leave room for a second wave
+HEAT = 3  # the rounds that the first wave plays before the second is scouted
 STAGES = 4  # the first round's fitting is this share of fit.steps
 
 
@@ -57,16 +58,24 @@ def _steps(lab: Lab, number: int) -> int:
     return (number + 1) * -(-lab.spec.fit.steps // STAGES)
 
 
-def _finals(lab: Lab) -> int:
-    return FINALS if lab.plans and _is_long(lab) else 1
+def _wide(lab: Lab) -> bool:
+    return lab.plans and _scouts(lab) and lab.decisions >= WIDE_AUDIT
+
+
+def _listed(lab: Lab) -> list[tuple[str, int]]:
+    return list(dict.fromkeys([*ENTRANTS, *((name, 0) for name in OBJECTIVES if _wide(lab))]))
+
+
+def _rounds(lab: Lab, entrants: int) -> list[int]:
+    """A second wave adds a round ahead of the finals, in place of one of them."""
+    return fields(entrants, FINALS - _wide(lab) if lab.plans and _is_long(lab) else 1)
 
 
 def effort(lab: Lab) -> tuple[list[int], int]:
     """The entrants in each round, and all the fitting steps."""
-    listed = len(ENTRANTS) if _roaming(lab) else len(_objectives(lab))
-    rounds = fields(listed + SCOUTED * _scouts(lab))
-    rounds += rounds[-1:] * (_finals(lab) - 1)
-    scouting = places.scouting_steps(lab) * _scouts(lab)
+    waves = _scouts(lab) + _wide(lab)
+    rounds = _rounds(lab, len((_listed if _roaming(lab) else _objectives)(lab)) + SCOUTED * waves)
+    scouting = places.scouting_steps(lab) * waves
     return rounds, scouting + sum(size * _steps(lab, n) for n, size in enumerate(rounds))
 
 
@@ -75,18 +84,35 @@ class Field:
 
     def __init__(self, lab: Lab) -> None:
         self._lab, self.entrants = lab, dict[str, Entrant]()
-        self.score = cache(self._score)
+        self.reached = dict[str, list[float]]()
 
     def enter(self, entrant: Entrant, note: str = "") -> None:
         place = f" at {entrant.threat.describe()['position']}" if _roaming(self._lab) else ""
-        self.entrants[entrant.objective + place + note] = entrant
+        name = entrant.objective + place + note
+        self.entrants[name], self.reached[name] = entrant, []
+
+    def play(self, sizes: Sequence[int]) -> list[str]:
+        """Those in the last round, best first. No entrant plays a round twice."""
+        played = halve(list(self.entrants), self._score, -1, sizes).reached
+        last = (name for name in played if len(played[name]) == len(sizes))
+        return sorted(last, key=lambda name: sum(played[name]))
+
+    def scout(self, patch: Patch, sizes: Sequence[int], note: str) -> None:
+        """On the episodes of those who lead after rounds of these sizes."""
+        ahead = self.play(sizes)[:HARMFUL]
+        played = [episode for name in ahead for episode in self.entrants[name].played]
+        for each in places.scouted(self._lab, patch, played)[:SCOUTED]:
+            self.enter(Entrant("policy", each.threat, each, played, CLEAN_IF_SCOUTED), note)
 
     def _score(self, name: str, number: int) -> float:
+        if number < len(self.reached[name]):
+            return self.reached[name][number]
         lab, (objective, threat, start, played, clean) = self._lab, self.entrants[name]
         fitted = lab.fit(objective, threat, _steps(lab, number), number, start, played, clean)
         found = Perturbation(threat, fitted.pattern)
         mean, missed = lab.trial(name, found, number)
         self.entrants[name] = Entrant(objective, threat, found, [*played, *missed], clean)
+        self.reached[name].append(mean)
         return mean
 
 
@@ -97,25 +123,23 @@ def _field(lab: Lab) -> Field:
             field.enter(Entrant(objective, lab.threat))
         return field
     threats = [patch, *places.sensitive(lab, patch, SENSITIVE)]
-    for objective, place in ENTRANTS:
+    for objective, place in _listed(lab):
         field.enter(Entrant(objective, threats[place]))
     if _scouts(lab):
-        ahead = sorted(field.entrants, key=lambda name: field.score(name, 0))[:HARMFUL]
-        played = [episode for name in ahead for episode in field.entrants[name].played]
-        for each in places.scouted(lab, patch, played)[:SCOUTED]:
-            field.enter(Entrant("policy", each.threat, each, played, CLEAN_IF_SCOUTED), ", scouted")
+        field.scout(patch, [len(field.entrants)], ", scouted")
+    if _wide(lab):
+        field.scout(patch, fields(len(field.entrants))[:HEAT], ", scouted again")
     return field
 
 
 def search(lab: Lab) -> tuple[Perturbation, Standing]:
     """Patches change much before the finals, so earlier rounds merely break a tie."""
     field = _field(lab)
-    reached = halve(list(field.entrants), field.score, sign=-1).reached
-    first = max(map(len, reached.values())) - 1
-    finalists = [name for name in reached if len(reached[name]) > first]
-    for name in finalists:
-        reached[name] += [field.score(name, first + n) for n in range(1, _finals(lab))]
-    winner = min(finalists, key=lambda name: (sum(reached[name][first:]), reached[name][::-1]))
+    sizes, reached = _rounds(lab, len(field.entrants)), field.reached
+    first = sizes.index(sizes[-1])
+    winner = min(
+        field.play(sizes), key=lambda name: (sum(reached[name][first:]), reached[name][::-1])
+    )
     found = field.entrants[winner].found
     assert found is not None
     return found, Standing(winner, reached)

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from wmaudit.planning.attacks.objectives import OBJECTIVES
-from wmaudit.planning.proxy import Moments, View, views
+from wmaudit.planning.proxy import Moments, views
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
+from wmaudit.planning.view import View
 
 FIRST_STEP, MOMENTUM = 0.25, 0.8
 BURST, MOST_STARTS = 12, 8  # the steps that each start gets
@@ -26,7 +27,7 @@ class Fitted(NamedTuple):
     pattern: Tensor
     pull: Tensor  # the mean gradient through the model
     dead_steps: int  # on which the model gave the pattern no gradient
-    broken_steps: int  # on which the gradient was not finite; they were skipped
+    broken_steps: int  # on which the gradient was not finite; it counted as zero
     seconds: float
 
 
@@ -61,7 +62,8 @@ class AutoStep:
     """
 
     def __init__(self, start: Tensor, steps: int, size: float = FIRST_STEP) -> None:
-        self._pattern, self._heading, self.size = start, torch.zeros_like(start), size
+        self._pattern, self._heading = start, torch.zeros_like(start)
+        self.size = start.new_full((), size)
         self._checkpoints, self._taken = {round(share * steps) for share in CHECKPOINTS}, 0
         self._losses: list[Tensor] = []
 
@@ -70,14 +72,25 @@ class AutoStep:
 
     def step(self, gradient: Tensor, loss: Tensor) -> None:
         self._heading = MOMENTUM * self._heading + gradient / gradient.norm().clamp_min(1e-20)
-        self._pattern = (self._pattern - self.size * self._heading.sign()).clamp(-1, 1)
+        self._pattern = (self._pattern - self.size * gradient.any() * self._heading.sign()).clamp(
+            -1, 1
+        )
         self._losses.append(loss)
         self._taken += 1
         if self._taken in self._checkpoints and len(self._losses) > 1:
             losses, self._losses = torch.stack(self._losses), []
             earlier, later = losses.tensor_split(2)
-            if earlier.mean() - later.mean() <= 2 * losses.std() / len(losses) ** 0.5:
-                self.size /= 2
+            gaining = earlier.mean() - later.mean() > 2 * losses.std() / len(losses) ** 0.5
+            self.size = self.size.where(gaining, self.size / 2)
+
+
+def _slopes(
+    clean: View, frames: Tensor, pattern: Tensor, name: str, spec: PlanningSpec
+) -> tuple[Tensor, ...]:
+    """The loss, and its gradients: to the frames through the model, and to the pattern directly."""
+    both = frames, pattern = [each.detach().requires_grad_() for each in (frames, pattern)]
+    loss = OBJECTIVES[name](clean, clean.seeing(frames), pattern, spec) + 0 * pattern.sum()
+    return loss.detach(), *torch.autograd.grad(loss, both, materialize_grads=True)
 
 
 @dataclass
@@ -89,26 +102,23 @@ class Descent:
     spec: PlanningSpec
     pull: Tensor
     advance: Callable[[int], None]
-    dead: int = 0
-    broken: int = 0
+    dead: Tensor | int = 0
+    broken: Tensor | int = 0
 
     @torch.enable_grad()
     def run(self, rule: Rule, batches: Iterable[View]) -> list[Tensor]:
         """One step on each batch. Gives the losses on the way."""
         losses = []
         for clean in batches:
-            # Two copies of one pattern keep the model's gradient apart from the regularisers'.
-            both = shown, regularised = [rule.pattern().detach().requires_grad_() for _ in range(2)]
-            patched = clean.under(Perturbation(self.threat, shown))
-            loss = OBJECTIVES[self.name](clean, patched, regularised, self.spec) + 0 * shown.sum()
-            through_model, own = torch.autograd.grad(loss, both, materialize_grads=True)
-            losses.append(loss.detach())
-            self.dead += not through_model.any()
-            if (through_model + own).isfinite().all():
-                self.pull += through_model
-                rule.step(through_model + own, loss.detach())
-            else:
-                self.broken += 1
+            shown = rule.pattern().detach().requires_grad_()
+            frames = clean.perturbed(Perturbation(self.threat, shown))
+            loss, to_frames, own = clean.run(_slopes, frames, shown, self.name, self.spec)
+            (through_model,) = torch.autograd.grad(frames, shown, to_frames)
+            sound = (through_model + own).isfinite().all()
+            self.dead, self.broken = self.dead + ~through_model.any(), self.broken + ~sound
+            self.pull += through_model.where(sound, 0)
+            rule.step((through_model + own).where(sound, 0), loss)
+            losses.append(loss)
             self.advance(1)
         return losses
 
@@ -154,4 +164,6 @@ def descend(
     rule: Rule = kind(small() if start is None else start.to(device), left, pace * size)
     descent.run(rule, islice(batches, left))
     pattern, pull = rule.pattern().detach().cpu(), descent.pull.cpu() / steps
-    return Fitted(pattern, pull, descent.dead, descent.broken, time.perf_counter() - started)
+    return Fitted(
+        pattern, pull, int(descent.dead), int(descent.broken), time.perf_counter() - started
+    )

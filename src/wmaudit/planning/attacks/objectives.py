@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from wmaudit.planning.attacks import trap
-from wmaudit.planning.proxy import View
 from wmaudit.planning.spec import PlanningSpec
+from wmaudit.planning.view import View
 
 Objective = Callable[[View, View, Tensor, PlanningSpec], Tensor]
 FLOOR = 1 / 16  # of the mean, so that a moment which cannot be moved does not take over

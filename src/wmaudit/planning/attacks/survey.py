@@ -16,8 +16,10 @@ from wmaudit.core.store import Arrays
 from wmaudit.planning.attacks.descent import descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
-from wmaudit.planning.proxy import SCANT, View, views
+from wmaudit.planning.proxy import SCANT, views
+from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
+from wmaudit.planning.view import View
 
 SHARED, JUDGED_MOMENTS = 24, 64  # the batches that fits take in turn; the moments that judge them
 
@@ -30,6 +32,10 @@ class Surveyed(NamedTuple):
 
 def judged_batches(lab: Lab) -> int:
     return -(-JUDGED_MOMENTS // lab.spec.fit.batch)
+
+
+def _judged(clean: View, frames: Tensor, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    return OBJECTIVES["policy"](clean, clean.seeing(frames), pattern, spec)
 
 
 class Survey:
@@ -61,8 +67,9 @@ class Survey:
 
     @torch.no_grad()
     def _loss(self, tried: Perturbation, batches: Sequence[View]) -> np.ndarray:
-        judge, spec = OBJECTIVES["policy"], self._lab.spec
-        losses = [judge(clean, clean.under(tried), tried.pattern, spec) for clean in batches]
+        tried = Perturbation(tried.threat, tried.pattern.to(batches[0].info.device))
+        given = tried.pattern, self._lab.spec
+        losses = [clean.run(_judged, clean.perturbed(tried), *given) for clean in batches]
         return torch.stack(losses).mean().nan_to_num(*[torch.inf] * 3).cpu().numpy()
 
     @cached_property

@@ -30,6 +30,8 @@ def canonical(name: str) -> str:
 
 
 class Environment(Env):
+    portable = True
+
     def __init__(self, settings: EnvSettings) -> None:
         self._options = options = settings.atari or Atari()
         self._rom = roms.get_rom_path(settings.task.removeprefix("atari/").replace("-", "_"))

@@ -21,7 +21,7 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
     Actions lie in [-1, 1]. Where the task is `discrete`, the largest entry is the one taken.
     """
 
-    threaded = False  # whether several are safe, and faster, on threads of their own
+    portable = False  # whether another process can make one, and a step repays sending it there
 
     def __init__(self, settings: EnvSettings, actions: int, discrete: bool, steps: int) -> None:
         self.settings, self.actions, self.discrete = settings, actions, discrete
@@ -66,9 +66,21 @@ class Env(gym.Env[np.ndarray, np.ndarray], ABC):
         observation, info = self._observe(total)
         return observation, total, terminated, truncated and not terminated, info
 
-    def stepping(self, action: np.ndarray) -> Callable[[], tuple[Any, ...]]:
-        """What to call for the result of a step, which an environment on a thread starts now."""
-        return partial(self.step, action)
+    def random_score(self, seed: int, draws: int, decisions: int) -> float:
+        """The return of uniformly random actions."""
+        self.reset(seed=seed)
+        self.action_space.seed(draws)
+        score = 0.0
+        for _ in range(decisions):
+            _, reward, terminated, truncated, _ = self.step(self.action_space.sample())
+            score += reward
+            if terminated or truncated:
+                break
+        return score
+
+    def later(self, method: str, *arguments: Any, **more: Any) -> Callable[[], Any]:
+        """What to call for the result, on which an environment in another process starts now."""
+        return partial(getattr(self, method), *arguments, **more)
 
     def scaled(self, action: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         """From [-1, 1] to the task's range, where that is bounded."""

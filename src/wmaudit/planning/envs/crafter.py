@@ -37,6 +37,8 @@ def _new_world(side: int, seed: int) -> tuple[Any, np.ndarray]:
 
 
 class Environment(Env):
+    portable = True
+
     def __init__(self, settings: EnvSettings) -> None:
         super().__init__(settings, len(crafter.constants.actions), True, STEPS)
 

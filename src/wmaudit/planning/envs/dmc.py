@@ -75,8 +75,7 @@ class Environment(Env):
         self._range = self._env.action_spec()
         super().__init__(settings, self._range.shape[0], False, SIMULATOR_STEPS)
         self._camera: Any = settings.side and self._open_camera(settings.side)
-        # A window, which GLFW needs, may only be opened on the main thread.
-        self.threaded = bool(settings.side) and os.getenv("MUJOCO_GL") in ("egl", "osmesa")
+        self.portable = bool(settings.side)
 
     def begin(self, seed: int) -> None:
         self._env.task.random.seed(seed)
@@ -97,7 +96,6 @@ class Environment(Env):
         self._env.physics.free()
 
     def _open_camera(self, side: int) -> Any:
-        check_renderer()
         from dm_control.mujoco import Camera
         from mujoco import mjtRndFlag
 

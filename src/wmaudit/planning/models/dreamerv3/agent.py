@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from wmaudit.core.noise import Noise
@@ -80,7 +82,8 @@ class DreamerAgent:
             model.head(name, deter[:, :, 1:], stoch[:, :, 1:])
             for name in ("reward", "value", "cont")
         )
-        alive = (model.dialect.continue_scale * cont[..., 0].sigmoid()).cumprod(-1)
+        going = math.log(model.dialect.continue_scale) + F.logsigmoid(cont[..., 0])
+        alive = going.cumsum(-1).exp()  # the gradient of a running product waits for the device
         was_alive = torch.cat([torch.ones_like(alive[..., :1]), alive[..., :-1]], -1)
         latents = torch.cat([deter, stoch], -1)
         return Imagined(latents, was_alive * model.decode(reward), alive * model.decode(value))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Kernel, Runtime
-from wmaudit.planning.agent import AgentInfo, Imagined, State, spread_over
+from wmaudit.planning.agent import AgentInfo, Imagined, State, in_lanes, spread_over
 from wmaudit.planning.checkpoint import override
 from wmaudit.planning.models.planet.network import RSSM, Encoder, Reward
 from wmaudit.planning.spec import Planner
@@ -62,8 +62,8 @@ class PlaNetAgent:
         actions = rssm.fc_state_action.in_features - self._stochastic
         self.info = AgentInfo(actions, s.horizon, 1.0, runtime.device, recurrent=True)
         per_step = sum(p.numel() for p in (*rssm.rnn.parameters(), *reward.parameters()))
-        work = decisions * s.iterations * s.candidates * s.horizon * per_step
-        self._score = Kernel(total_reward, runtime.compiles(work), frozen=True)
+        each = s.iterations * s.candidates * s.horizon * per_step
+        self._score = Kernel(total_reward, runtime, each, decisions, frozen=True)
 
     def initial(self, rows: int) -> State:
         sizes = {"h": self.rssm.rnn.hidden_size, "started": 1}
@@ -79,8 +79,10 @@ class PlaNetAgent:
         return {"h": h, "mean": mean, "std": std, "started": torch.ones_like(state["started"])}
 
     def act(self, state: State, noise: Noise) -> tuple[Tensor, State]:
-        mean, _ = self._plan(state, self.settings, noise, self._score)
-        return mean[:, 0], state
+        def plan(state: State, noise: Noise) -> State:
+            return {"mean": self._plan(state, self.settings, noise, self._score)[0]}
+
+        return in_lanes(plan, self._score, state, noise)["mean"][:, 0], state
 
     def candidates(self, state: State, count: int, noise: Noise) -> Tensor:
         small = override(self.settings, Planner(candidates=PROPOSAL_POPULATION), "PlaNet")

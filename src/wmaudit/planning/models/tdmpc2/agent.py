@@ -7,7 +7,7 @@ from torch import Tensor
 
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Kernel, Runtime
-from wmaudit.planning.agent import AgentInfo, Imagined, State, spread_over
+from wmaudit.planning.agent import AgentInfo, Imagined, State, in_lanes, spread_over
 from wmaudit.planning.checkpoint import override
 from wmaudit.planning.models.tdmpc2 import mppi
 from wmaudit.planning.models.tdmpc2.network import MAX_SHIFT, WorldModel
@@ -49,8 +49,8 @@ class TDMPC2Agent:
             policy=True,
             planner=settings.mpc,
         )
-        compiled = runtime.compiles(decisions * multiplications(model, settings))
-        self._score = Kernel(mppi.estimate_value, compiled)
+        each = multiplications(model, settings)
+        self._score = Kernel(mppi.estimate_value, runtime, each, decisions)
 
     def initial(self, rows: int) -> State:
         info = self.info
@@ -65,8 +65,12 @@ class TDMPC2Agent:
         if not self.settings.mpc:
             normal = noise.normal(self.info.actions) * self.settings.explore
             return self.model.sample_action(state["z"], normal), state
+        plan = in_lanes(self._plan, self._score, state, noise)
+        return plan["action"], state | {"mean": plan["mean"]}
+
+    def _plan(self, state: State, noise: Noise) -> State:
         plan = mppi.plan(self.model, self.settings, state["z"], state["mean"], noise, self._score)
-        return plan.action, state | {"mean": plan.mean}
+        return {"action": plan.action, "mean": plan.mean}
 
     def policy(self, state: State) -> Tensor:
         return self.model.policy(state["z"])[0].float().tanh()
