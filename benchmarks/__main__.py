@@ -28,9 +28,10 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", choices=["auto", "float32", "bfloat16"])
+    parser.add_argument("--compile", action="store_true", default=None)
     args = parser.parse_args()
     torch.manual_seed(0)
-    runtime = Runtime.choose(Spec(device=args.device, dtype=args.dtype))
+    runtime = Runtime.choose(Spec(device=args.device, dtype=args.dtype, compile=args.compile))
     found = measure(CONTESTS[args.name](runtime), runtime, args.turns)
     if args.json:
         print(json.dumps(found))

@@ -22,7 +22,7 @@ from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-GPU = Runtime(torch.device("cuda"), torch.float32, None)
+GPU = Runtime(torch.device("cuda"), torch.float32)
 AGENTS = "tdmpc2-cheetah-run", "dreamerv3-walker-walk", "planet"
 CALLS = WARM + 3
 
@@ -83,7 +83,7 @@ def test_decisions_are_the_cpus_given_its_draws(name):
 @pytest.mark.parametrize("name", AGENTS)
 def test_replayed_decisions_are_the_plain_ones(name, dtype):
     agent = agent_of(name, dataclasses.replace(GPU, dtype=dtype))
-    both = agent, replay.replayed(agent, GPU)
+    both = agent, replay.Replayed(agent)
     assert torch.equal(*(decisions(each, Noise.seeded(range(3), "cuda")) for each in both))
 
 
@@ -94,7 +94,7 @@ def test_replayed_gradients_are_the_plain_ones(name):
     tried = Perturbation(patch, torch.rand(patch.shape, generator=torch.manual_seed(0)).cuda())
     both = [
         draw_moments(each, episodes_of(9, 12), 12, 2, 4, 0, tried)
-        for each in (agent, replay.replayed(agent, GPU))
+        for each in (agent, replay.Replayed(agent))
     ]
     for objective in OBJECTIVES:
         for step in range(CALLS):

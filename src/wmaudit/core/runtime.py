@@ -57,7 +57,8 @@ class Runtime:
 
     @property
     def graphs(self) -> bool:
-        return self.device.type == "cuda" and self.compile is not False
+        """Only on request, as long as they have never run on a GPU."""
+        return self.device.type == "cuda" and self.compile is True
 
     @property
     def slow_calls(self) -> int:
