@@ -163,7 +163,11 @@ class Bench:
         ticks: list[tuple[float, int]] = []
         slow = self.runtime.slow_calls
         played = self.run(
-            seeds, None, Recording(1), lambda n: ticks.append((time.perf_counter(), n)), slow + 3
+            seeds,
+            None,
+            Recording(1),
+            lambda n: ticks.append((time.perf_counter(), n)),
+            steps=slow + 3,
         )
         ticks = ticks[slow - 1 :] or ticks
         decisions = sum(count for _, count in ticks[1:])
