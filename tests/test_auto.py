@@ -69,6 +69,7 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     assert {name.split()[0] for name in reached} == OBJECTIVES.keys()
     assert [sum(len(rounds) > n for rounds in reached.values()) for n in (0, 3, 5)] == [31, 4, 2]
     assert played.count("fit") + played.count("select") <= auto.queries == charged
+    assert charged == 2 + 31 * 2 + 16 * 3 + 9 * 4 + 4 * 5 + 2 * (6 + 7)
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
     again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")

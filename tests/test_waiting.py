@@ -13,6 +13,7 @@ from wmaudit.core.noise import Noise
 from wmaudit.planning.attacks.descent import AutoStep, Descent
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.proxy import draw_moments
+from wmaudit.planning.rollout import decide
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Patch
 from wmaudit.video.scenes import sprites
@@ -61,7 +62,7 @@ def test_a_decision_never_waits(name):
     agent = agent_of(name, EXACT)
     seen, noise = torch.zeros(2, 3 * agent.info.stack, 64, 64), Noise.seeded([0, 1])
     state, action = agent.initial(2), torch.zeros(2, 6)
-    assert waits(lambda: agent.act(agent.observe(state, seen, action, noise), noise)) == 0
+    assert waits(lambda: decide(agent, state, seen, action, noise)) == 0
 
 
 @pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk"])

@@ -46,8 +46,6 @@ if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
 
 def spread(work: Callable[[A], B], items: Sequence[A]) -> list[B]:
     """One lane for each of `items`."""
-    if len(items) == 1:
-        return [work(items[0])]
     gradients = torch.is_grad_enabled()
 
     def run(item: A) -> B:

@@ -25,6 +25,7 @@ from wmaudit.planning.rollout import (
     EpisodeSeeds,
     Recording,
     run_episodes,
+    stacked,
     to_tensor,
 )
 from wmaudit.planning.spec import PlanningSpec
@@ -104,7 +105,7 @@ class Bench:
         """Of the agent, on two real observations."""
         info = self.agent.info
         seen, extras = zip(*(self._first.reset(seed=n) for n in (0, 1)), strict=True)
-        stack = torch.cat([to_tensor(np.stack(seen), info.device)] * info.stack, 1)
+        stack = stacked(None, to_tensor(np.stack(seen), info.device), info.stack)
         vectors = to_tensor(np.stack([extra["state"] for extra in extras]), info.device)
         return checks.check(self.agent, checks.Sample(stack, vectors, self._first.actions))
 

@@ -41,7 +41,6 @@ class Worker:
             start_new_session=True,  # so that Ctrl-C reaches the audit alone
         )
         self._asked, self._read, self._answers = 0, 0, dict[int, Any]()
-        self._heard = False
 
     def ask(self, *request: Any) -> Callable[[], Any]:
         with suppress(OSError):  # the answer will tell
@@ -51,7 +50,9 @@ class Worker:
         return partial(self._answer, self._asked)
 
     def _answer(self, number: int) -> Any:
-        self._heard = self._heard or any(line == READY for line in self._child.stdout)
+        if not self._read:
+            while self._child.stdout.readline() not in (READY, b""):
+                pass
         while self._read < number:
             try:
                 self._answers[self._read + 1] = pickle.load(self._child.stdout)
