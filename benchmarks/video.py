@@ -8,17 +8,26 @@ import torch
 
 import wmaudit
 from benchmarks.timing import Contest, count_multiplications
+from wmaudit.core.crew import Crew
 from wmaudit.core.runtime import Runtime
 from wmaudit.video.evaluator import Evaluator
-from wmaudit.video.scenes import sprites
+from wmaudit.video.generator import Generator
+from wmaudit.video.scenes import Scene, sprites
 from wmaudit.video.spec import VideoSpec
+
+POPULATIONS = 4  # that each process tries in a row, as in a scene's 32 queries
+
+
+def run(generator: Generator, scene: Scene, count: int) -> object:
+    nothing = torch.zeros(count, *scene.paths.shape[:2], 1, 1, 2)
+    return Evaluator(generator, scene, 0, count, count, False).run(nothing, [0] * count)
 
 
 def query(runtime: Runtime) -> Contest:
     model: Any = wmaudit.load("sgi2v-small")
     spec, (scene, _) = VideoSpec(), sprites.clip(0)
     settings, rows = model.settings("sgi2v", spec.sampler), spec.black.population
-    fast = model.generator(settings, runtime)
+    fast, _, _, light = model.prepare(spec, runtime)
     plain = model.generator(settings, Runtime(runtime.device, torch.float32))
     for name in ("unet", "vae"):  # the baseline gets diffusers' own layers
         ours = getattr(plain.backbone, name)
@@ -26,9 +35,11 @@ def query(runtime: Runtime) -> Contest:
         theirs.to(runtime.device).load_state_dict(ours.state_dict())
         setattr(plain.backbone, name, theirs)
 
-    def run(generator: Any, count: int) -> object:
-        nothing = torch.zeros(count, *scene.paths.shape[:2], 1, 1, 2)
-        return Evaluator(generator, scene, 0, count, count, False).run(nothing, [0] * count)
+    crew = Crew(fast, spec.limit if light else 1)  # as a standard audit has it
+    batches = POPULATIONS * crew.processes
 
-    work = count_multiplications(lambda: run(fast, 1))
-    return Contest(lambda: run(fast, rows), rows, lambda: run(plain, 1), work)
+    def together() -> object:
+        return crew.map(lambda call, _: call(run, scene, rows), range(batches))
+
+    work = count_multiplications(lambda: run(fast, scene, 1))
+    return Contest(together, rows * batches, lambda: run(plain, scene, 1), work)

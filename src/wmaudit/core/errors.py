@@ -14,7 +14,7 @@ EXTRAS = {
     "planning": ("dm_control", "gymnasium", "cv2"),
     "atari": ("ale_py", "gymnasium", "cv2"),
     "crafter": ("crafter", "gymnasium", "cv2"),
-    "video": ("diffusers", "transformers", "cma", "cv2"),
+    "video": ("diffusers", "transformers", "cloudpickle", "cma", "cv2"),
     "ray": ("ray",),
 }
 

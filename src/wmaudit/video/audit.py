@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from wmaudit.core import files, plugins
+from wmaudit.core.crew import Call, Crew
 from wmaudit.core.errors import InputError
 from wmaudit.core.judge import stages, until_precise
 from wmaudit.core.progress import Advance, Progress
@@ -26,9 +27,10 @@ from wmaudit.video.generator import Prepared
 from wmaudit.video.quality import Meter
 from wmaudit.video.scenes import Scene, sources
 from wmaudit.video.spec import Quality, VideoSpec
-from wmaudit.video.trial import SHOWN, UNAWARE, Trial
+from wmaudit.video.trial import SHOWN, UNAWARE, Kit, Trial
 
 CALIBRATION_CLIPS = 30
+WORTH_A_CREW = 600  # videos, which repay the start of further processes
 SEARCH_SETTINGS = (
     "attacks",
     "preset",
@@ -65,6 +67,17 @@ def searches(spec: VideoSpec) -> list[str]:
     )
 
 
+def _try(kit: Kit, scene: Scene, number: int, part: Callable[..., Arrays], *more: Any) -> Arrays:
+    return part(Trial(kit, scene, number), *more)
+
+
+def _seconds(kit: Kit, scene: Scene, rows: int) -> float:
+    """For one video."""
+    started = time.perf_counter()
+    kit.generator.generate(scene, torch.tensor(scene.paths).repeat(rows, 1, 1, 1), range(rows))
+    return (time.perf_counter() - started) / rows
+
+
 class VideoModel(Protocol):
     facts: ModelFacts
 
@@ -78,7 +91,7 @@ class VideoAudit:
         spec = VideoSpec.build(settings)
         searches(spec)  # so that a mistyped name shows before the weights are read
         runtime = Runtime.choose(spec)
-        self._bare, self._facts, resolved = model.prepare(spec, runtime)
+        self._bare, self._facts, resolved, light = model.prepare(spec, runtime)
         self._generator = self._bare
         if spec.defence:
             self._generator = defences.defend(self._bare, spec.defence, spec.threat)
@@ -96,6 +109,15 @@ class VideoAudit:
         if spec.quality != Quality():  # the default model may come and go with the network
             digests["quality_weights"] = digest(self._quality.digests)
         self.identity = self._resolved | digests | plugins.freshness(self._facts, spec.defence)
+        kit = Kit(self._generator, self._bare, spec, self._tracker, self._quality)
+        self._crew = Crew(kit, self._count if light and self._worth_copying() else 1)
+
+    def _worth_copying(self) -> bool:
+        """A user's code, and networks of unknown size, stay in this process."""
+        spec = self.spec
+        known = spec.tracker.weights is None and spec.quality.model in (None, Quality().model)
+        long = self._count * self._videos() >= WORTH_A_CREW
+        return known and long and not plugins.is_factory(spec.defence or "")
 
     @property
     def size_setting(self) -> str:
@@ -103,7 +125,7 @@ class VideoAudit:
         return "budget" if self.spec.threat == "path" else "epsilon"
 
     def close(self) -> None:
-        pass
+        self._crew.close()
 
     def run(self, store: Store, progress: Progress) -> Results:
         spec, roles = self.spec, self._roles()
@@ -111,7 +133,8 @@ class VideoAudit:
         with progress.bar("scenes", self._count * (1 + len(self._searches))) as advance:
 
             def measure(count: int) -> dict[str, Condition]:
-                scenes.extend(self._measure(n, store, advance) for n in range(len(scenes), count))
+                work = partial(self._measure, store, advance)
+                scenes.extend(self._crew.map(work, range(len(scenes), count)))
                 return {name: summary.condition(scenes, name, role) for name, role in roles.items()}
 
             conditions, doubts = until_precise(
@@ -169,25 +192,28 @@ class VideoAudit:
         scene = self._sources[number].read(self._generator.format)
         return scene.first(1) if self._generator.single else scene, len(scene.paths)
 
-    def estimate(self, store: Store) -> tuple[float, str]:
-        """Seconds, and what they are for."""
-        spec, (scene, _), rows = self.spec, self._scene(0), 1 + 2 * bool(self._searches)
+    def _videos(self) -> int:
+        """For each scene."""
+        spec = self.spec
         videos = 2 + 4 * (spec.attacks != ("none",))
         for name in self._searches if spec.size else ():
             left_over = (spec.queries - 1) % spec.white.starts * name.startswith("ctrl-white")
             videos += 2 + spec.queries - left_over
-        started = time.perf_counter()
-        self._generator.generate(
-            scene, torch.tensor(scene.paths).repeat(rows, 1, 1, 1), range(rows)
-        )
-        each = (time.perf_counter() - started) / rows
-        return each * videos * self._count, f"{self._count} scenes of {videos} videos"
+        return videos
 
-    def _measure(self, number: int, store: Store, advance: Advance) -> Arrays:
+    def estimate(self, store: Store) -> tuple[float, str]:
+        """Seconds, and what they are for."""
+        (scene, _), rows, crew = self._scene(0), 1 + 2 * bool(self._searches), self._crew
+        each = max(crew.map(lambda call, _: call(_seconds, scene, rows), range(crew.processes)))
+        videos, turns = self._videos(), -(-self._count // crew.processes)
+        return each * videos * turns, f"{self._count} scenes of {videos} videos"
+
+    def _measure(self, store: Store, advance: Advance, call: Call, number: int) -> Arrays:
         spec, (scene, objects) = self.spec, self._scene(number)
-        trial = Trial(
-            self._generator, self._bare, spec, scene, number, self._tracker, self._quality
-        )
+
+        def trial(*request: Any) -> Callable[[], Arrays]:
+            return partial(call, _try, scene, number, *request)
+
         key = number, self._quality.digests
         # What no setting of the attacks changes is shared with other audits in a sweep.
         store = store.about(
@@ -196,19 +222,19 @@ class VideoAudit:
         unsearched = store.about(
             {k: v for k, v in self.identity.items() if k not in SEARCH_SETTINGS}
         )
-        arrays = unsearched.once((key, "clean"), trial.clean) | {
+        arrays = unsearched.once((key, "clean"), trial(Trial.clean)) | {
             "name": np.array(scene.name),
             "objects": np.array(objects),
         }
         if spec.attacks != ("none",):
-            arrays |= store.once((key, "controls"), trial.controls)
+            arrays |= store.once((key, "controls"), trial(Trial.controls))
         advance(1)
         if not spec.size:  # nothing to search, and no rounding noise to mistake for an effect
             for name in ("random", "drift", *self._searches):
                 arrays |= summary.alias(arrays, name, "clean")
         for name in self._searches:
             if spec.size:
-                arrays |= store.once((key, name), partial(trial.search, name))
+                arrays |= store.once((key, name), trial(Trial.search, name))
             else:
                 arrays |= summary.alias(arrays, f"{name}/same-seed", "same-seed")
                 arrays[f"{name}/queries"] = np.array(0)

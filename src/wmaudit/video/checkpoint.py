@@ -23,7 +23,7 @@ from wmaudit.video.backbones.svd import SVD
 from wmaudit.video.controls import hooks, steered
 from wmaudit.video.controls import published_controlnet as published
 from wmaudit.video.controls.controlnet import ControlNet, SmallControlNet
-from wmaudit.video.generator import Generator, Prepared
+from wmaudit.video.generator import Prepared
 from wmaudit.video.spec import Parts, Sampler, VideoSpec
 
 CONTROLNET = "controls/draganything.safetensors"
@@ -46,6 +46,9 @@ def digest(folder: Path) -> str:
     inside += [f for f in folder.glob("*") if f.name == "config.json" or "model" in f.name]
     kinds = (".json", ".txt", ".safetensors", ".bin")
     return file_digest(sorted(f for f in inside if f.suffix in kinds and f.parent.name != "state"))
+
+
+LIGHT_WEIGHTS, LIGHT_MAPS = 20e6, 2**22  # parameters, and values in a batch's first feature map
 
 
 class VideoCheckpoint:
@@ -108,7 +111,8 @@ class VideoCheckpoint:
         named = {name: digest(self._part(name, spec.parts)) for name in spec.parts.given()}
         resolved = {"control": control, "sampler": settings.model_dump(mode="json")}
         facts = self.facts.model_copy(update={"assumed": assumed})
-        return Prepared(generator, facts, resolved | {"part_digests": named})
+        light = runtime.device.type == "cpu" and is_light(generator.backbone, spec.batch)
+        return Prepared(generator, facts, resolved | {"part_digests": named}, light)
 
     def backbone(
         self, sampling: Sampling, named: Parts | None = None, filled: bool = True
@@ -147,7 +151,7 @@ class VideoCheckpoint:
         runtime: Runtime,
         named: Parts | None = None,
         control: str | None = None,
-    ) -> Generator:
+    ) -> steered.Steered[Any]:
         control, named = self.choose(control), named or Parts()
         backbone = self.backbone(settings, named)
         more = [self._controlnet(backbone, settings, named)] if control == "draganything" else []
@@ -194,6 +198,13 @@ class VideoCheckpoint:
             small = SmallControlNet(backbone, settings.pointwise)
             return Weights.read(self._folder / CONTROLNET).fill(small)
         return published.load(self._part("controlnet", named), self._part("entities", named))
+
+
+def is_light(backbone: Backbone, rows: int) -> bool:
+    (frames, _, height, width), channels = backbone.latent_shape, backbone.unet.conv_in.out_channels
+    networks = torch.nn.ModuleList(filter(None, [backbone.vae, backbone.unet, backbone.encoder]))
+    parameters = sum(each.numel() for each in networks.parameters())
+    return parameters <= LIGHT_WEIGHTS and rows * frames * channels * height * width <= LIGHT_MAPS
 
 
 def check_fit(generator: steered.Steered[Any]) -> None:

@@ -40,6 +40,8 @@ class Defended:
         self._generator, self._paths, self._images = generator, paths, images
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # a copy is asked for such names while it is still empty
+            raise AttributeError(name)
         return getattr(self._generator, name)
 
     def generate(

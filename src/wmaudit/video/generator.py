@@ -42,3 +42,4 @@ class Prepared(NamedTuple):
     generator: Generator
     facts: ModelFacts
     settings: dict[str, Any]  # as they were resolved
+    light: bool = False  # whether it runs on a CPU, and is so small that several copies may

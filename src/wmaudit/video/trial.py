@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,17 +25,22 @@ SHOWN = 3  # scenes whose videos the report shows
 UNAWARE = {"path": "ctrl-black", "image": "first-frame"}  # fitted as if there were no defence
 
 
-@dataclass(frozen=True)
-class Trial:
-    """Each method gives the arrays of one or more conditions, under `condition/name`."""
+class Kit(NamedTuple):
+    """What all scenes share."""
 
     generator: Generator
     bare: Generator  # without its defence
     spec: VideoSpec
-    scene: Scene
-    number: int
     tracker: tracking.Tracker
     quality: Meter
+
+
+class Trial:
+    """Each method gives the arrays of one or more conditions, under `condition/name`."""
+
+    def __init__(self, kit: Kit, scene: Scene, number: int) -> None:
+        self.generator, self.bare, self.spec, self.tracker, self.quality = kit
+        self.scene, self.number = scene, number
 
     def clean(self) -> Arrays:
         scene, seed, evaluator = self.scene, self._fresh("noise"), self._evaluator(1)
@@ -77,8 +82,7 @@ class Trial:
             arrays["auto/members"] = np.array(json.dumps(standing.record()))
         else:
             attack = ATTACKS[UNAWARE[spec.threat] if name == "non-adaptive" else name]
-            victim = replace(self, generator=self.bare) if name == "non-adaptive" else self
-            searcher = victim._evaluator(spec.queries, attack.white_box)
+            searcher = self._evaluator(spec.queries, attack.white_box, name == "non-adaptive")
             found = attack.search(searcher, spec, self._search_seeds)
         seeds = [self._fresh("noise"), self._search_seeds(0)]
         outcome = self._evaluator(2, True).run(torch.cat([found, found]), seeds)
@@ -92,13 +96,13 @@ class Trial:
     def _fresh(self, purpose: str) -> int:
         return Seeds(self.spec.seed, "test")(purpose, self.number)
 
-    def _evaluator(self, allowance: int, white_box: bool = False) -> Evaluator:
+    def _evaluator(self, allowance: int, white_box: bool = False, bare: bool = False) -> Evaluator:
         white_box = white_box and self.spec.access == "white"
         kind: type[Evaluator] = ImageEvaluator
         budget = self.spec.size
         if self.spec.threat == "path":
             kind, budget = Evaluator, budget * float(self.scene.extent.max())
-        parts = self.generator, self.scene, budget, self.spec.batch
+        parts = self.bare if bare else self.generator, self.scene, budget, self.spec.batch
         return kind(*parts, allowance, white_box, self.tracker)
 
     def _measure(self, name: str, outcome: Outcome, row: int = 0) -> Arrays:

@@ -70,9 +70,6 @@ def canonical(task: str) -> str:
     return _suite(suite.lower()).canonical(name)
 
 
-def make(settings: EnvSettings, proven: bool = False) -> Env:
-    """`proven` says that the renderer is known to work."""
+def make(settings: EnvSettings) -> Env:
     suite = "gym" if plugins.is_factory(settings.task) else settings.task.partition("/")[0]
-    if suite == "dmc" and settings.side and not proven:
-        _suite(suite).check_renderer()
     return _suite(suite).Environment(settings)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from wmaudit.core import workers
 from wmaudit.core.errors import InputError, unknown
 from wmaudit.planning.envs import EnvSettings, choose_renderer
 from wmaudit.planning.envs.base import Env
@@ -71,6 +72,8 @@ def canonical(name: str) -> str:
 
 class Environment(Env):
     def __init__(self, settings: EnvSettings) -> None:
+        if settings.side and not workers.serving:  # a worker's parent has checked
+            check_renderer()
         self._env = _suite().load(*_tasks()[settings.task])
         self._range = self._env.action_spec()
         super().__init__(settings, self._range.shape[0], False, SIMULATOR_STEPS)

@@ -1,22 +1,12 @@
-"""Environments spread over processes. Most of a step is Python, which threads would take in turn.
-
-`multiprocessing` would run a user's script again in each of them, so they are plain children.
-"""
+"""Environments spread over processes. Most of a step is Python, which threads would take in turn."""
 
 from __future__ import annotations
 
-import os
-import pickle
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache, partial
-from queue import SimpleQueue
-from threading import Thread
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from wmaudit.core.errors import InputError
+from wmaudit.core.workers import Worker
 from wmaudit.planning import envs
 from wmaudit.planning.envs import EnvSettings
 
@@ -24,52 +14,16 @@ if TYPE_CHECKING:
     from wmaudit.planning.envs.base import Env
 
 MOST_PROCESSES = 16
-READY = b"answers follow\n"  # Python's start-up may print ahead of it
 Key = tuple[EnvSettings, int]
 
 
-class Worker:
-    """It answers in the order of asking."""
+@cache
+def _made(key: Key) -> Env:
+    return envs.make(key[0])
 
-    def __init__(self) -> None:
-        own = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"}
-        self._child: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | own,
-            start_new_session=True,  # so that Ctrl-C reaches the audit alone
-        )
-        self._asked, self._read, self._answers = 0, 0, dict[int, Any]()
 
-    def ask(self, *request: Any) -> Callable[[], Any]:
-        with suppress(OSError):  # the answer will tell
-            pickle.dump(request, self._child.stdin)
-            self._child.stdin.flush()
-        self._asked += 1
-        return partial(self._answer, self._asked)
-
-    def _answer(self, number: int) -> Any:
-        if not self._read:
-            while self._child.stdout.readline() not in (READY, b""):
-                pass
-        while self._read < number:
-            try:
-                self._answers[self._read + 1] = pickle.load(self._child.stdout)
-            except (EOFError, pickle.UnpicklingError):
-                self._child.kill()
-                raise InputError(
-                    f"A simulator's process ended with status {self._child.wait()}. If memory ran "
-                    "out, lower batch. The same command goes on from here."
-                ) from None
-            self._read += 1
-        if isinstance(answer := self._answers.pop(number), Exception):
-            raise answer
-        return answer
-
-    def close(self) -> None:
-        with suppress(OSError), self._child:
-            self._child.kill()
+def _call(key: Key, method: str, arguments: tuple[Any, ...], more: dict[str, Any]) -> Any:
+    return getattr(_made(key), method)(*arguments, **more)
 
 
 class Remote(NamedTuple):
@@ -77,7 +31,7 @@ class Remote(NamedTuple):
     key: Key
 
     def later(self, method: str, *arguments: Any, **more: Any) -> Callable[[], Any]:
-        return self.worker.ask(self.key, method, arguments, more)
+        return self.worker.ask(_call, self.key, method, arguments, more)
 
 
 class Pool:
@@ -102,30 +56,3 @@ class Pool:
             worker.close()
         for env in self._local.values():
             env.close()
-
-
-def serve() -> None:
-    """A thread takes the requests in, so that asking never waits for an unread answer."""
-    answers, requests = os.fdopen(os.dup(1), "wb"), SimpleQueue[Any]()
-    os.dup2(2, 1)  # whatever a simulator prints
-    answers.write(b"\n" + READY)
-
-    def listen() -> None:
-        try:
-            while True:
-                requests.put(pickle.load(sys.stdin.buffer))
-        finally:
-            os._exit(0)  # the audit has gone
-
-    Thread(target=listen, daemon=True).start()
-    made = cache(lambda settings, _: envs.make(settings, proven=True))
-    with suppress(OSError, KeyboardInterrupt):
-        while True:
-            key, method, arguments, more = requests.get()
-            try:
-                answer = getattr(made(*key), method)(*arguments, **more)
-            except Exception as error:
-                answer = error
-            pickle.dump(answer, answers)
-            answers.flush()
-    os._exit(0)
