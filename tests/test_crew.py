@@ -1,3 +1,4 @@
+import importlib
 import os
 import signal
 import time
@@ -10,6 +11,7 @@ import wmaudit
 from wmaudit import api
 from wmaudit.core.crew import Crew
 from wmaudit.core.errors import InputError
+from wmaudit.core.workers import Worker
 from wmaudit.video import audit
 
 
@@ -61,11 +63,20 @@ def test_a_failure_reaches_the_audit_at_once_and_leaves_no_child(cores, how, cau
     assert [worker._child.returncode for worker in crew._workers] == [-9, -9]
 
 
+def test_a_child_names_what_it_cannot_import(tmp_path, monkeypatch):
+    (tmp_path / "late.py").write_text("def work(): pass")
+    with closing(Worker()) as worker:
+        monkeypatch.syspath_prepend(tmp_path)
+        with pytest.raises(ModuleNotFoundError, match="late"):
+            worker.ask(importlib.import_module("late").work)()
+        assert worker.ask(abs, -2)() == 2
+
+
 def test_an_audit_in_two_processes_equals_that_in_one(cores, monkeypatch, tmp_path):
     monkeypatch.setattr(audit, "WORTH_A_CREW", 0)
-    settings = {"limit": 3, "queries": 2, "attacks": ["surrogate"], "defence": "smooth"}
+    settings = {"limit": 2, "queries": 2, "attacks": ["surrogate"], "defence": "smooth"}
     settings |= {"quality.model": None, "sampler.checkpointing": True, "device": "cpu"}
-    model, found = wmaudit.load("moft-small"), []
+    model, found = wmaudit.load("draganything-small"), []
     for count in (1, 2):
         cores(count)
         assert api.prepare(model, settings)._crew.processes == count

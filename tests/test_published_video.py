@@ -113,6 +113,14 @@ def test_each_method_runs_on_its_published_layers(saved, monkeypatch, model, con
     assert rounding < steering / 4
 
 
+def test_mofts_channels_are_chosen_again_for_another_prompt(saved):
+    other, paths = dataclasses.replace(SCENE, prompt="a"), torch.tensor(SCENE.paths)[None]
+    used, new = (prepared(saved, "sd", "moft") for _ in range(2))
+    for generator, scene in ((used, other), (used, SCENE), (new, SCENE)):
+        generator.generate(scene, paths, [1])
+    assert torch.equal(used._calibrated._kept[1], new._calibrated._kept[1])
+
+
 def test_the_command_line_audits_a_diffusers_folder(saved, command):
     sampler = SIZES | {"steps": 2, "first": 0, "last": 1, "iterations": 1}
     options = [f"--set=sampler.{key}={value}" for key, value in sampler.items()]

@@ -44,7 +44,7 @@ class Worker:
     def ask(self, *request: Any) -> Callable[[], Any]:
         """`request` is a function and its arguments. Calling the result waits for the answer."""
         with suppress(OSError):  # the answer will tell
-            pickle.dump(request, self._child.stdin)
+            pickle.dump(pickle.dumps(request), self._child.stdin)
             self._child.stdin.flush()
         self._asked += 1
         return partial(self._answer, self._asked)
@@ -60,7 +60,7 @@ class Worker:
                 self._child.kill()
                 raise InputError(
                     f"A child process ended with status {self._child.wait()}. If memory ran out, "
-                    "lower batch or OMP_NUM_THREADS. The same command goes on from here."
+                    "lower OMP_NUM_THREADS. The same command goes on from here."
                 ) from None
             self._read += 1
         if isinstance(answer := self._answers.pop(number), Exception):
@@ -76,22 +76,25 @@ def serve() -> None:
     """A thread takes the requests in, so that asking never waits for an unread answer."""
     global serving
     serving = True
-    answers, requests = os.fdopen(os.dup(1), "wb"), SimpleQueue[Any]()
+    asked, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = SimpleQueue[bytes]()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read of it would block imports
     os.dup2(2, 1)  # whatever the functions print
     answers.write(b"\n" + READY)
 
     def listen() -> None:
         try:
             while True:
-                requests.put(pickle.load(sys.stdin.buffer))
+                requests.put(pickle.load(asked))
         finally:
             os._exit(0)  # the audit has gone
 
     Thread(target=listen, daemon=True).start()
     with suppress(OSError, KeyboardInterrupt):
         while True:
-            function, *arguments = requests.get()
+            request = requests.get()
             try:
+                function, *arguments = pickle.loads(request)  # which imports, and so can fail
                 answer = function(*arguments)
             except Exception as error:
                 error.add_note(f"In a child process:\n{traceback.format_exc()}")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 
 from wmaudit.core import hub
 from wmaudit.core.config import read_settings, validated
@@ -111,7 +110,7 @@ class VideoCheckpoint:
         named = {name: digest(self._part(name, spec.parts)) for name in spec.parts.given()}
         resolved = {"control": control, "sampler": settings.model_dump(mode="json")}
         facts = self.facts.model_copy(update={"assumed": assumed})
-        light = runtime.device.type == "cpu" and is_light(generator.backbone, spec.batch)
+        light = runtime.device.type == "cpu" and is_light(generator, spec.batch)
         return Prepared(generator, facts, resolved | {"part_digests": named}, light)
 
     def backbone(
@@ -160,8 +159,7 @@ class VideoCheckpoint:
         if settings.checkpointing:
             for block in hooks.untouched(backbone.unet, generator.hooked()):
                 hooks.recompute(block)
-        networks = [backbone.vae, backbone.unet, backbone.encoder, *more]
-        torch.nn.ModuleList(n for n in networks if n is not None).to(runtime.device, runtime.dtype)
+        generator.networks().to(runtime.device, runtime.dtype)
         return generator
 
     def _config(self, part: str) -> Path:
@@ -200,10 +198,10 @@ class VideoCheckpoint:
         return published.load(self._part("controlnet", named), self._part("entities", named))
 
 
-def is_light(backbone: Backbone, rows: int) -> bool:
+def is_light(generator: steered.Steered[Any], rows: int) -> bool:
+    backbone = generator.backbone
     (frames, _, height, width), channels = backbone.latent_shape, backbone.unet.conv_in.out_channels
-    networks = torch.nn.ModuleList(filter(None, [backbone.vae, backbone.unet, backbone.encoder]))
-    parameters = sum(each.numel() for each in networks.parameters())
+    parameters = sum(each.numel() for each in generator.networks().parameters())
     return parameters <= LIGHT_WEIGHTS and rows * frames * channels * height * width <= LIGHT_MAPS
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from wmaudit.video.backbones import Backbone, Context
 from wmaudit.video.boxes import Boxes
@@ -22,6 +22,9 @@ class DragAnything(steered.Steered[Settings]):
     def __init__(self, backbone: Backbone, settings: Settings, controlnet: ControlNet) -> None:
         super().__init__(backbone, settings)
         self.controlnet = controlnet
+
+    def networks(self) -> nn.ModuleList:
+        return super().networks().append(self.controlnet)
 
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         embedded = self.controlnet.maps(self.backbone, scene, context, boxes)

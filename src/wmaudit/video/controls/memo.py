@@ -1,4 +1,4 @@
-"""Work that depends on a scene's image alone, which all of its queries share."""
+"""Work that depends on a scene's image and prompt alone, which all of its queries share."""
 
 from __future__ import annotations
 

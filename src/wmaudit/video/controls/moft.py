@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import Field
@@ -78,7 +79,8 @@ class MOFT(guided.Guided[Settings]):
         return features - features.mean(1, keepdim=True)
 
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
-        channels = self._calibrated(torch.tensor(scene.image), lambda: self._channels(scene))
+        seen = torch.tensor(np.append(scene.image, bytearray(scene.prompt, "utf-8")))
+        channels = self._calibrated(seen, lambda: self._channels(scene))
         panned = reference(context.image, boxes)
 
         def region(side: tuple[int, ...]) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
@@ -44,6 +44,10 @@ class Steered(ABC, Generic[SettingsT]):
     @abstractmethod
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         """The `predict` or `guide` for `Backbone.sample`. `normal` has one row if all share it."""
+
+    def networks(self) -> nn.ModuleList:
+        parts = self.backbone.vae, self.backbone.unet, self.backbone.encoder
+        return nn.ModuleList(part for part in parts if part is not None)
 
     def hooked(self) -> list[str]:
         """The names of the UNet's layers that the method reads or changes."""
