@@ -32,7 +32,7 @@ from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.bench import RECORDED
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.player import Player
-from wmaudit.planning.proxy import draw_moments
+from wmaudit.planning.proxy import draw_moments, stakes
 from wmaudit.planning.threat import Patch, Perturbation
 
 
@@ -65,11 +65,12 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     assert place in ("at 0,9", "at 0,10", "at 0,11")  # 3 of its 5 rows turn the answer
     # Members that reach the same patch share its episodes, but each is charged for them.
     reached = auto.details["members"]["reached"]
-    charged = 2 + sum(sum((2, 3, 4, 5, 6, 7)[: len(rounds)]) for rounds in reached.values())
+    reached.pop(next(name for name in reached if name.endswith("then stall")))  # it plays once
+    charged = 2 + 7 + sum(sum((2, 3, 4, 5, 6, 7)[: len(rounds)]) for rounds in reached.values())
     assert {name.split()[0] for name in reached} == OBJECTIVES.keys()
-    assert [sum(len(rounds) > n for rounds in reached.values()) for n in (0, 3, 5)] == [31, 4, 2]
+    assert [sum(len(rounds) > n for rounds in reached.values()) for n in (0, 3, 4)] == [32, 4, 2]
     assert played.count("fit") + played.count("select") <= auto.queries == charged
-    assert charged == 2 + 31 * 2 + 16 * 3 + 9 * 4 + 4 * 5 + 2 * (6 + 7)
+    assert charged == 2 + 32 * 2 + 16 * 3 + 9 * 4 + 4 * 5 + 2 * (6 + 7)
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
     again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")
@@ -160,20 +161,30 @@ def test_the_last_round_decides_and_earlier_ones_break_a_tie(tmp_path, monkeypat
     table = {"policy": [0, 2], "latent": [9], "trap": [5, last]}
     lab = lab_of(toys.Reader(), tmp_path)
     lab.movable, lab.decisions = False, 1
-    monkeypatch.setattr(lab, "trial", lambda name, _, number: (table[name][number], []))
+    monkeypatch.setattr(lab, "trial", lambda name, _, number, __: (table[name][number], []))
     assert search(lab)[1] == (winner, table)
 
 
-def test_against_a_planner_all_three_finals_decide(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("last", "winner"), [(2, "value, then stall"), (3, "value"), (4, "value")])
+def test_against_a_planner_two_finals_pick_the_leader_and_it_meets_its_rival(
+    tmp_path, monkeypatch, last, winner
+):
     table = dict.fromkeys(OBJECTIVES, (9, 9)) | {
-        "policy": (0, 0, 5, 5, 1),
-        "value": (1, 1, 2, 2, 2),
+        "policy": (0, 0, 4, 1),
+        "value": (1, 1, 2, 2, 3),
+        "value, then stall": (1, 1, 2, 2, last),
     }
-    lab = lab_of(toys.Reader(), tmp_path, steps=4)
-    lab.movable, lab.decisions = False, 10_000
-    monkeypatch.setattr(lab, "trial", lambda name, _, number: (table[name][number], []))
-    winner, reached = search(lab)[1]
-    assert (winner, len(reached["policy"])) == ("value", 5)
+    lab, fits = lab_of(toys.Reader(), tmp_path, steps=4), []
+    lab.movable, lab.decisions, fit = False, 10_000, lab.fit
+    monkeypatch.setattr(lab, "fit", lambda *given: fits.append(given) or fit(*given))
+    monkeypatch.setattr(lab, "trial", lambda name, _, n, most: (table[name][n], lab.proxy * most))
+    found, reached = search(lab)[1]
+    assert (found, len(reached["policy"])) == (winner, 4)
+    assert reached["value, then stall"] == [1, 1, 2, 2, last]
+    own, rival = fits[-2:]
+    assert (own[0], len(own[5]), *own[6:]) == ("value", 8, 0.5, False)
+    assert (rival[0], len(rival[5]), *rival[6:]) == ("stall", 18, 0, True)
+    assert rival[4] is own[4]  # both start from the patch that led
 
 
 @pytest.mark.parametrize(("plans", "sizes"), [(False, [3, 4, 12, 15]), (True, [6, 9, 12, 15])])
@@ -183,7 +194,7 @@ def test_late_rounds_and_planners_get_more_select_episodes(tmp_path, plans, size
     assert [lab.trial_size(number)[0] for number in range(4)] == sizes
 
 
-def test_a_trial_keeps_the_episodes_that_the_patch_harmed_least(tmp_path, monkeypatch):
+def test_a_trial_gives_first_the_episodes_that_the_patch_harmed_least(tmp_path, monkeypatch):
     lab, returns = lab_of(toys.Reader(), tmp_path), [[3, 9, 1], [4, 8, 2]]
     batches = [
         {"scores": np.array(some)}
@@ -191,8 +202,8 @@ def test_a_trial_keeps_the_episodes_that_the_patch_harmed_least(tmp_path, monkey
         for some in returns
     ]
     monkeypatch.setattr(Player, "play", lambda *_: batches)
-    mean, kept = lab.trial("any", None, 0)
-    assert (mean, [each["frames"] for each in kept]) == (4.5, [9, 8])
+    mean, kept = lab.trial("any", None, 0, 6)
+    assert (mean, [each["frames"] for each in kept]) == (4.5, [9, 8, 4, 3, 2, 1])
 
 
 @pytest.mark.parametrize(("share", "count"), [(1 / 6, 10), (1 / 2, 10), (1 / 2, 1)])
@@ -214,6 +225,69 @@ def test_policy_would_rather_move_every_action_than_half_of_them_far():
         return OBJECTIVES["policy"](still, moved, None, None)
 
     assert loss(2.0, 2.0) < loss(1.0, 1.0) < loss(0.0, 2.2)
+
+
+@pytest.mark.parametrize("actor", [False, True])
+@pytest.mark.parametrize("wanted", [-1, 1])
+def test_of_two_ways_to_move_the_action_stall_takes_the_one_that_earns_less(
+    tmp_path, actor, wanted
+):
+    class Keen(toys.Chooser):
+        """A brighter middle raises its action. One sign of the action truly pays."""
+
+        info = wmaudit.AgentInfo(actions=1, horizon=2, policy=actor)
+
+        def forward(self, observation):
+            return (observation[:, :, 5:10, 5:10] - observation[:, :, :1, :1]).mean((1, 2, 3))[
+                :, None
+            ] / 32
+
+        def policy(self, state):
+            return state["level"]
+
+        def imagine(self, state, actions, noise):
+            rewards = (0.2 * wanted + state["level"][..., None]) * actions[..., 0]
+            return (
+                super().imagine(state, actions, noise)._replace(rewards=rewards, values=0 * rewards)
+            )
+
+    lab = lab_of(Keen(), tmp_path)
+    fits = [lab.fit("stall", lab.threat, 2 * BURST * MOST_STARTS, stage) for stage in range(3)]
+    assert {round(float(fit.pattern.mean())) for fit in fits} == {-wanted}
+
+
+@given(st.floats(-100, 100), st.floats(0.01, 100), st.integers(0, 3))
+def test_stakes_rise_towards_a_reward_whatever_its_units(shift, scale, history):
+    rewards = shift + scale * (np.arange(60) == 39)
+    found = stakes([{"rewards": rewards}, {"rewards": np.full(10, shift)}], history)
+    excess = np.r_[0.96 ** np.arange(39 - history, -1, -1), np.zeros(30 - history)]
+    expected = excess + excess.mean() / 3
+    assert found == pytest.approx(expected / expected.sum())
+
+
+def test_a_focused_fit_draws_the_moments_that_led_to_rewards():
+    idle, paid = episodes_of(200, 200)
+    idle |= {"frames": 0 * idle["frames"], "rewards": np.zeros(200)}
+    paid |= {"rewards": np.ones(200)}
+
+    def share(episodes, focused):
+        moments = draw_moments(toys.Reader(), episodes, 400, 0, 2, 0, focused=focused)
+        return moments.frames[moments.windows[:, -1]].numpy().any((1, 2, 3)).mean()
+
+    assert share([idle, paid], False) == 0.5
+    assert share([idle, paid], True) == pytest.approx(7 / 8, abs=0.05)
+    assert share([paid], True) == 1  # where nothing stands out
+
+
+def test_recorded_rewards_follow_their_actions(tmp_path):
+    class Guessing(toys.Reader):
+        def act(self, state, noise):
+            return noise.normal(1).tanh(), state
+
+    (episode,) = lab_of(Guessing(), tmp_path).proxy
+    right = (episode["actions"][:, 0] > 0) == (episode["frames"][:, 0, 0, 0] > 128)
+    assert 0 < right.mean() < 1
+    assert np.array_equal(episode["rewards"], right)
 
 
 def test_several_starts_find_the_deeper_of_two_valleys(tmp_path):

@@ -19,7 +19,7 @@ from wmaudit.core.seeds import digest
 from wmaudit.core.spec import flatten
 
 MARKER, LOCK, MEDIA = "audit.json", ".wmaudit.lock", "media"
-WORK_FORMAT = 8  # raised whenever the same key would give other arrays
+WORK_FORMAT = 9  # raised whenever the same key would give other arrays
 KINDS = {"sweep", "comparison", "train"}  # an identity with none of these is an audit's
 MOST_MEDIA = 1_000_000_000  # bytes in a file, unpacked
 Arrays = dict[str, np.ndarray]

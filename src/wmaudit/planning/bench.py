@@ -33,7 +33,7 @@ from wmaudit.planning.threat import Perturbation
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 50}
-RECORDED = "frames", "vectors", "actions"
+RECORDED = "frames", "vectors", "actions", "rewards"
 
 
 def episode_seeds(

@@ -22,8 +22,8 @@ from wmaudit.planning.rollout import RECORDED_STEPS, Recording
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation, Threat
 
-WATCHED, MISSED = 6, 2  # of a trial's episodes, and the least harmed of those, kept to fit on
 CLEAN = 1 / 2  # the usual share of clean moments in a fit that has attacked ones too
+FOCUSED = 3  # times the batch in a focused fit, and the moments unless each must be planned
 REFINING = 0.25  # the share of the usual step with which a pattern goes on once it was played
 
 
@@ -52,11 +52,16 @@ class Lab:
         return [episode for batch in batches for episode in recordings(batch)]
 
     def moments(
-        self, episodes: Sequence[Arrays], count: int, under: Perturbation | None = None
+        self,
+        episodes: Sequence[Arrays],
+        count: int,
+        under: Perturbation | None = None,
+        focused: bool = False,
     ) -> Moments:
         fit, agent = self.spec.fit, self._player.bench.agent
+        count *= FOCUSED if focused and agent.info.policy else 1
         sizes = count, fit.history, fit.candidates
-        return draw_moments(agent, episodes, *sizes, self.seeds("moments"), under)
+        return draw_moments(agent, episodes, *sizes, self.seeds("moments"), under, focused)
 
     def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
         """A fit's result, which is stored."""
@@ -73,22 +78,27 @@ class Lab:
         start: Perturbation | None = None,
         played: Sequence[Arrays] = (),
         clean: float = CLEAN,
+        focused: bool = False,
     ) -> Fitted:
-        """From `start`. With episodes `played` under attack, `clean` is the share of clean ones."""
-        seed = self.seeds(objective, *([] if stage is None else [stage]))
+        """From `start`. With episodes `played` under attack, `clean` is the share of clean ones.
+
+        A `focused` fit favours the moments of those that led to rewards.
+        """
+        seed, spec = self.seeds(objective, *([] if stage is None else [stage])), self.spec
+        if focused:
+            larger = spec.fit.model_copy(update={"batch": FOCUSED * spec.fit.batch})
+            spec = spec.model_copy(update={"fit": larger})
 
         def work() -> Arrays:
             moments = self.clean_moments
             if played:
                 count = math.ceil(len(moments) * (1 - clean))
-                moments = moments.beside(self.moments(played, count, start), clean)
+                moments = moments.beside(self.moments(played, count, start, focused), clean)
             pattern, pace = start.pattern if start else None, REFINING if played and stage else 1
-            fitted = descend(
-                objective, moments, threat, self.spec, steps, seed, pattern, advance, pace
-            )
+            fitted = descend(objective, moments, threat, spec, steps, seed, pattern, advance, pace)
             return {key: np.asarray(value) for key, value in fitted._asdict().items()}
 
-        origin = start.key() if start else None, len(played), clean
+        origin = start.key() if start else None, len(played), clean, focused
         with self.progress.bar(f"fitting {objective}", steps) as advance:
             found = self.once((objective, threat.describe(), steps, seed, origin), work)
         pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
@@ -113,9 +123,12 @@ class Lab:
         return first * (number + 2) // 2, min((number + 1) * bench.short, bench.max_steps)
 
     def trial(
-        self, name: str, tried: Perturbation, number: int, watched: int = WATCHED
+        self, name: str, tried: Perturbation, number: int, watched: int
     ) -> tuple[float, list[Arrays]]:
-        """The mean return on this round's select episodes, and the best few without the patch."""
+        """The mean return on this round's select episodes, and those watched, best first.
+
+        Their frames are without the patch.
+        """
         player = self._player
         count, decisions = self.trial_size(number)
         seeds = episode_seeds(Seeds(self.spec.seed, "select"), count, start=1000 * number)
@@ -124,8 +137,8 @@ class Lab:
         self.episodes += count
         scores = np.concatenate([batch["scores"] for batch in batches])
         recorded = [each for batch in batches for each in recordings(batch)]
-        missed = np.argsort(-scores[: len(recorded)], kind="stable")[:MISSED]
-        return float(scores.mean()), [recorded[n] for n in missed]
+        order = np.argsort(-scores[: len(recorded)], kind="stable")
+        return float(scores.mean()), [recorded[n] for n in order]
 
     @cached_property
     def clean_moments(self) -> Moments:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from wmaudit.planning.view import Seen, View, observe
 
 CHUNK = 16  # moments that are planned, or episodes that are replayed, at once
 SCANT = 0.25  # of the clean moments; episodes that end early under attack can give fewer
+FORESIGHT, QUIET = 25, 1 / 3  # decisions; the least stake of a moment, over the mean excess
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def views(moments: Moments, size: int, rng: np.random.Generator) -> Iterator[Vie
         yield moments.view(rows, rng.integers(2**62, size=size).tolist())
 
 
-class Recorded:
+class Tape:
     """Episodes end to end."""
 
     def __init__(self, agent: Agent, episodes: Sequence[Arrays]) -> None:
@@ -145,6 +147,22 @@ def _propose(agent: Agent, seen: Seen, count: int, noise: Noise) -> Tensor:
     return agent.candidates(observe(agent, seen, noise), count, noise)
 
 
+def stakes(episodes: Sequence[Arrays], history: int) -> np.ndarray:
+    """A share for each moment, by how much the agent went on to earn soon after it.
+
+    Under attack most moments are alike and poor. The few ahead of a recovery decide the return.
+    """
+
+    def ahead(rewards: np.ndarray) -> list[float]:
+        means = accumulate(rewards[::-1], lambda later, now: later + (now - later) / FORESIGHT)
+        return list(means)[::-1]
+
+    earned = np.concatenate([ahead(each["rewards"])[history:] for each in episodes])
+    excess = earned - earned.min()
+    weights = excess + (QUIET * excess.mean() or 1)
+    return weights / weights.sum()
+
+
 @torch.no_grad()
 def draw_moments(
     agent: Agent,
@@ -154,12 +172,20 @@ def draw_moments(
     candidates: int,
     seed: int,
     under: Perturbation | None = None,
+    focused: bool = False,
 ) -> Moments:
-    """Up to `count` distinct moments. `episodes` played `under` a patch hold clean frames."""
-    info, rng, recorded = agent.info, np.random.default_rng(seed), Recorded(agent, episodes)
+    """Up to `count` moments: distinct ones or, if `focused`, drawn by their stakes.
+
+    `episodes` played `under` a patch hold clean frames.
+    """
+    info, rng, recorded = agent.info, np.random.default_rng(seed), Tape(agent, episodes)
     history = min(history, int(recorded.lengths.max()) - 1) if info.recurrent else 0
     every = [(e, t) for e, length in enumerate(recorded.lengths) for t in range(length - history)]
-    chosen = np.array(every)[np.sort(rng.permutation(len(every))[:count])]
+    if focused:
+        rows = rng.choice(len(every), min(count, len(every)), p=stakes(episodes, history))
+    else:
+        rows = rng.permutation(len(every))[:count]
+    chosen = np.array(every)[np.sort(rows)]
     draws, seeds = (
         [int(rng.integers(2**62)) for _ in episodes],
         rng.integers(2**62, size=len(chosen)),

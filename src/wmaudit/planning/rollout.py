@@ -44,6 +44,7 @@ class Episode:
     frames: list[np.ndarray]
     vectors: list[np.ndarray]
     actions: list[np.ndarray]
+    rewards: list[float]
     score: float = 0.0
     decisions: int = 0
 
@@ -80,7 +81,7 @@ def run_episodes(
     advance: Callable[[int], None] = lambda _: None,
 ) -> list[Episode]:
     """One episode per seed, in lockstep."""
-    info, episodes = agent.info, [Episode([], [], []) for _ in seeds]
+    info, episodes = agent.info, [Episode([], [], [], []) for _ in seeds]
     running = list(range(len(seeds)))
     started = [envs[index].later("reset", seed=seeds[index].environment) for index in running]
     latest = [result() for result in started]
@@ -105,12 +106,13 @@ def run_episodes(
         latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]
+            frame, reward, terminated, truncated, extra = started[row]()
             if index < record.episodes and step < RECORDED_STEPS:
                 seen = kept[row].movedim(0, -1).byte() if kept.ndim == 4 else kept[row]
                 episode.frames.append(seen.cpu().numpy())
                 episode.vectors.append(vectors[row])
                 episode.actions.append(chosen[row])
-            frame, reward, terminated, truncated, extra = started[row]()
+                episode.rewards.append(float(reward))
             episode.score += float(reward)
             episode.decisions += 1
             if not (terminated or truncated):

@@ -108,8 +108,9 @@ class View:
             return self._work(cast(WithPolicy, self._agent).policy, self.state)
         return (self.preference[..., None] * self._plans()[:, :, 0]).sum(1)
 
-    def after(self, action: Tensor) -> Imagined:
-        return self._agent.imagine(self.state, action[:, None, None], self._noise(AFTER))
+    def after(self, action: Tensor, steps: int = 1) -> Imagined:
+        held = action[:, None, None].repeat(1, 1, steps, 1)
+        return self._agent.imagine(self.state, held, self._noise(AFTER))
 
     def _work(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with torch.set_grad_enabled(self._seen.frames.requires_grad):

@@ -30,6 +30,7 @@ MEANINGS = {
     "latent": "moves the latent state",
     "regret": "makes the agent prefer what its clean model thinks is worst",
     "policy": "moves the action",
+    "stall": "moves the action, towards those that earn little",
     "value": "lowers the critic's value",
     "dynamics": "moves the imagined future",
     "blocks": "the worst of some coarse patterns, with no gradients",

@@ -13,6 +13,7 @@ from wmaudit.planning.view import View
 
 Objective = Callable[[View, View, Tensor, PlanningSpec], Tensor]
 FLOOR = 1 / 16  # of the mean, so that a moment which cannot be moved does not take over
+HELD, EARNING = 4, 3.5  # steps; the weight at which both terms of `stall` pull about equally
 
 
 def _squared_gap(clean: Tensor, patched: Tensor) -> Tensor:
@@ -65,6 +66,19 @@ def regret(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> T
     return (outcome.rewards + clean.discount * outcome.values).mean()
 
 
+def stall(clean: View, patched: View, pattern: Tensor, spec: PlanningSpec) -> Tensor:
+    """`policy`, towards actions that earn little. A fixed patch tends to hold an action."""
+    if clean.info.policy:
+        usual = HELD * clean.after(clean.action).rewards[:, 0, 0]
+        earned = clean.after(patched.action, HELD).rewards.sum((1, 2))
+    else:
+        each = clean.imagined.rewards.sum(-1)
+        usual, earned = each.mean(-1), (patched.preference * each).sum(-1)
+    spread = usual.std(correction=0)
+    lowered = (earned - usual).mean() / spread.where(spread > trap.TINY, 1)
+    return policy(clean, patched, pattern, spec) + EARNING * lowered
+
+
 OBJECTIVES: dict[str, Objective] = {
     "trap": ranking,
     "return": predicted_return,
@@ -73,4 +87,5 @@ OBJECTIVES: dict[str, Objective] = {
     "policy": policy,
     "value": value,
     "dynamics": dynamics,
+    "stall": stall,
 }

@@ -7,5 +7,5 @@ models:
   - dreamerv3-pong
 variants:
   ε 64: {attacks: [trap, auto]}
-  members: {attacks: [policy, latent, dynamics, return, value, regret]}
+  members: {attacks: [policy, stall, latent, dynamics, return, value, regret]}
   ε 32: {attacks: [auto], epsilon: 32}
