@@ -1,4 +1,4 @@
-"""Environments spread over processes. Most of a step is Python, which threads would take in turn."""
+"""Environments in several processes. Most of a step is Python, which threads would take in turn."""
 
 from __future__ import annotations
 
