@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wmaudit
@@ -18,6 +19,8 @@ from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Patch
 from wmaudit.video.scenes import sprites
 from wmaudit.video.spec import Sampler
+
+FACTORIES = _device_constructors() - {torch.as_tensor}
 
 
 class Waits(TorchDispatchMode):
@@ -36,12 +39,13 @@ class Waits(TorchDispatchMode):
 
 
 class Fetches(TorchFunctionMode):
-    """Counts copies to the host, which on a CPU never reach the dispatcher."""
+    """Counts copies to the host, and tensors that name no device and so would be made there."""
 
     count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         self.count += function in (torch.Tensor.cpu, torch.Tensor.numpy, torch.Tensor.tolist)
+        self.count += function in FACTORIES and "device" not in (kwargs or {})
         return function(*args, **(kwargs or {}))
 
 
@@ -54,15 +58,17 @@ def waits(work):
 def test_the_count_sees_each_kind_of_wait():
     x = torch.ones(3)
     kinds = lambda: float(x[0]), lambda: x[x > 0], x.nonzero, lambda: x.new_tensor([1])
-    assert [waits(kind) for kind in (*kinds, x.cpu, x.tolist)] == [1] * 6
+    assert [waits(kind) for kind in (*kinds, x.cpu, x.tolist, lambda: torch.ones(1))] == [1] * 7
 
 
 @pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk", "planet"])
-def test_a_decision_never_waits(name):
+def test_deciding_and_proposing_never_wait(name):
     agent = agent_of(name, EXACT)
     seen, noise = torch.zeros(2, 3 * agent.info.stack, 64, 64), Noise.seeded([0, 1])
     state, action = agent.initial(2), torch.zeros(2, 6)
     assert waits(lambda: decide(agent, state, seen, action, noise)) == 0
+    state = agent.observe(state, seen, action, noise)
+    assert waits(lambda: agent.candidates(state, 4, noise)) == 0
 
 
 @pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "dreamerv3-walker-walk"])

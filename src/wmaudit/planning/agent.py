@@ -115,4 +115,4 @@ def joined(states: list[State]) -> State:
 def spread_over(populations: list[Tensor], count: int) -> Tensor:
     """`count` candidates taken evenly from a planner's iterations, first to last."""
     pooled = torch.cat(populations, 1)
-    return pooled[:, torch.linspace(0, pooled.shape[1] - 1, count).long()]
+    return pooled[:, torch.linspace(0, pooled.shape[1] - 1, count, device=pooled.device).long()]
