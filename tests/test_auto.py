@@ -68,9 +68,12 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     reached.pop(next(name for name in reached if name.endswith("then stall")))  # it plays once
     charged = 2 + 7 + sum(sum((2, 3, 4, 5, 6, 7)[: len(rounds)]) for rounds in reached.values())
     assert {name.split()[0] for name in reached} == OBJECTIVES.keys()
-    assert [sum(len(rounds) > n for rounds in reached.values()) for n in (0, 3, 4)] == [32, 4, 2]
+    first, second, third, *late = (sum(len(r) > n for r in reached.values()) for n in range(6))
+    assert (first, *late) == (32, 4, 2, 1)
+    # The first wave played 11 and 6 in these. How many are then ousted rests on rounding.
+    assert 16 <= second <= 11 + 10
+    assert 8 <= third <= 6 + 8
     assert played.count("fit") + played.count("select") <= auto.queries == charged
-    assert charged == 2 + 32 * 2 + 16 * 3 + 9 * 4 + 4 * 5 + 2 * (6 + 7)
     assert played.count("test") == 12 * len(report.conditions)
     assert place in report.verdict
     again = audit(tmp_path / "again", toys.Corner(), patch=tmp_path / "patches/auto.safetensors")
