@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import wmaudit
-from tests.conftest import EXACT, agent_of, episodes_of
+from tests.conftest import EXACT, agent_of, episodes_of, reference
 from wmaudit.core.graphs import WARM, Graphs
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Runtime
@@ -103,6 +103,38 @@ def test_replayed_gradients_are_the_plain_ones(name):
             plain, ours = (view.run(_slopes, view.perturbed(tried), *given) for view in views)
             assert plain[1].any()
             assert max(map(gap, ours, plain)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["tdmpc2-cheetah-run", "planet"])
+def test_compiled_decisions_are_the_plain_ones_and_replay(name, caplog):
+    plain, compiled = (agent_of(name, dataclasses.replace(GPU, compile=c)) for c in (False, True))
+    every = plain, compiled, replay.Replayed(compiled)
+    theirs, ours, again = (decisions(each, Noise.seeded(range(3), "cuda")) for each in every)
+    assert gap(ours[0], theirs[0]) < 1e-3
+    assert torch.equal(ours, again)
+    assert "uncompiled" not in caplog.text
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_whole_audit_records_graphs_and_plays_the_plain_episodes(name, tmp_path, monkeypatch):
+    recorded, record = set(), Graphs.__call__
+
+    def noting(graphs, *arguments):
+        result = record(graphs, *arguments)
+        recorded.update(key[0].__name__ for key in graphs._recorded)
+        return result
+
+    monkeypatch.setattr(Graphs, "__call__", noting)
+    monkeypatch.setattr(Runtime, "compiles", lambda *_: False)  # compiled kernels round otherwise
+    model = reference("planet-cheetah-run") if name == "planet" else name
+    small = {"episodes": 2, "max_steps": 24, "fit": {"episodes": 3, "steps": 8}, "quiet": True}
+    plain, ours = (
+        wmaudit.audit(model, out=tmp_path / str(c), attacks=["policy"], compile=c, **small)
+        for c in (False, True)
+    )
+    assert recorded >= {"decide", "_propose", "_on_view"}
+    for control in ("clean", "null", "random"):
+        assert ours.conditions[control].scores == plain.conditions[control].scores
 
 
 @pytest.mark.parametrize("control", ["draganything", "sgi2v", "moft", "anyi2v"])

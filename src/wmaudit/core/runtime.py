@@ -57,7 +57,7 @@ class Runtime:
 
     @property
     def graphs(self) -> bool:
-        """Only on request, as long as they have never run on a GPU."""
+        """Only on request, as long as no whole audit has run with them on a GPU."""
         return self.device.type == "cuda" and self.compile is True
 
     @property
