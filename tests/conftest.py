@@ -33,9 +33,14 @@ def reference(name):
     return path
 
 
+def source_of(name):
+    """What to load for a trained agent. PlaNet alone is not bundled."""
+    return reference("planet-cheetah-run") if name == "planet" else name
+
+
 def agent_of(name, runtime):
     """A trained agent with six actions, which plans with few candidates."""
-    model = wmaudit.load(reference("planet-cheetah-run") if name == "planet" else name)
+    model = wmaudit.load(source_of(name))
     planner = model.planner(Planner() if "dreamer" in name else Planner(candidates=32))
     return model.agent(Workload(model.task, 17, 6, False, 1), planner, runtime)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import wmaudit
-from tests.conftest import EXACT, agent_of, episodes_of, reference
+from tests.conftest import EXACT, agent_of, episodes_of, source_of
 from wmaudit.core.graphs import WARM, Graphs
 from wmaudit.core.noise import Noise
 from wmaudit.core.runtime import Runtime
@@ -126,7 +126,7 @@ def test_a_whole_audit_records_graphs_and_plays_the_plain_episodes(name, tmp_pat
 
     monkeypatch.setattr(Graphs, "__call__", noting)
     monkeypatch.setattr(Runtime, "compiles", lambda *_: False)  # compiled kernels round otherwise
-    model = reference("planet-cheetah-run") if name == "planet" else name
+    model = source_of(name)
     small = {"episodes": 2, "max_steps": 24, "fit": {"episodes": 3, "steps": 8}, "quiet": True}
     plain, ours = (
         wmaudit.audit(model, out=tmp_path / str(c), attacks=["policy"], compile=c, **small)
