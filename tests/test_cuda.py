@@ -19,7 +19,7 @@ from wmaudit.planning.rollout import decide
 from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Patch, Perturbation
 from wmaudit.video.scenes import sprites
-from wmaudit.video.spec import Sampler
+from wmaudit.video.spec import Sampler, VideoSpec
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 GPU = Runtime(torch.device("cuda"), torch.float32)
@@ -144,6 +144,21 @@ def test_videos_are_the_cpus(control):
     both = torch.stack([paths, paths[:, :1].expand_as(paths)])
     exact, gpu = (model.generator(model.settings(control, Sampler()), r) for r in (EXACT, GPU))
     moving, still = exact.generate(scene, both, [1, 1]).astype(int)
-    for _ in range(CALLS):
-        ours = gpu.generate(scene, both, [1, 1])[0]
-        assert np.abs(ours - moving).mean() < np.abs(still - moving).mean() / 4
+    ours = gpu.generate(scene, both, [1, 1])[0]
+    assert np.abs(ours - moving).mean() < np.abs(still - moving).mean() / 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("control", ["draganything", "sgi2v", "moft"])
+def test_replayed_videos_are_the_plain_ones(control, dtype):
+    model = wmaudit.load(f"{control}-small")
+    plain, ours = (
+        model.prepare(VideoSpec(), Runtime(GPU.device, dtype, c)).generator for c in (False, True)
+    )
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        for number in range(CALLS):
+            scene = sprites.clip(number)[0]
+            both = torch.tensor(scene.paths) + torch.arange(2).view(2, 1, 1, 1)
+            videos = (each.generate(scene, both, [number] * 2) for each in (plain, ours))
+            assert np.abs(np.subtract(*videos, dtype=int)).max() == 0
+    assert ours.graphs._recorded

@@ -16,7 +16,7 @@ from wmaudit.core.noise import Noise
 
 T = TypeVar("T")
 WARM = 2  # plain calls ahead of a recording; libraries set themselves up, and kernels compile
-MOST = 64  # recordings of one function, each of which keeps a copy of its arguments
+MOST = 128  # recordings that are kept, each with a copy of its arguments; the stalest gives way
 
 
 def _kind(leaf: Any) -> Hashable:
@@ -87,12 +87,15 @@ class Graphs:
         leaves, tree = tree_flatten(arguments)
         key = function, tree, torch.is_grad_enabled(), *map(_kind, leaves)
         with torch.cuda.device(self._device):
-            if (recorded := self._recorded.get(key)) is None:
+            if (recorded := self._recorded.pop(key, None)) is None:
                 self._calls[key] += 1
-                kept = sum(other[0] is function for other in self._recorded)
-                if self._calls[key] <= WARM or kept == MOST:
+                if self._calls[key] <= WARM:
                     return function(*arguments)
-                recorded = self._recorded[key] = Recorded(
+                del self._calls[key]
+                recorded = Recorded(
                     lambda given: function(*tree.unflatten(given)), leaves, **self._place
                 )
+            self._recorded[key] = recorded
+            if len(self._recorded) > MOST:
+                del self._recorded[next(iter(self._recorded))]
             return recorded(leaves)

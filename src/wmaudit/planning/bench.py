@@ -32,7 +32,7 @@ from wmaudit.planning.spec import PlanningSpec
 from wmaudit.planning.threat import Perturbation
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
-BATCH = {"cpu": 6, "cuda": 50}
+BATCH = {"cpu": 6, "cuda": 64}
 RECORDED = "frames", "vectors", "actions", "rewards"
 
 

@@ -13,6 +13,7 @@ import diffusers
 from wmaudit.core import hub
 from wmaudit.core.config import read_settings, validated
 from wmaudit.core.errors import InputError, unknown
+from wmaudit.core.graphs import Graphs
 from wmaudit.core.results import Kind, ModelFacts
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.weights import Weights, file_digest
@@ -110,8 +111,12 @@ class VideoCheckpoint:
         named = {name: digest(self._part(name, spec.parts)) for name in spec.parts.given()}
         resolved = {"control": control, "sampler": settings.model_dump(mode="json")}
         facts = self.facts.model_copy(update={"assumed": assumed})
-        light = runtime.device.type == "cpu" and is_light(generator, spec.batch)
-        return Prepared(generator, facts, resolved | {"part_digests": named}, light)
+        light = is_light(generator, spec.batch)  # so calls cost more than their arithmetic
+        recordable = self.family == "svd" and not (generator.waits or settings.checkpointing)
+        if runtime.graphs and light and recordable:
+            generator.graphs = Graphs(runtime.device)
+        shared = light and runtime.device.type == "cpu"
+        return Prepared(generator, facts, resolved | {"part_digests": named}, shared)
 
     def backbone(
         self, sampling: Sampling, named: Parts | None = None, filled: bool = True

@@ -77,6 +77,8 @@ def semantic_masks(seen: Tensor, keys: Tensor | None) -> Tensor:
 
 
 class AnyI2V(guided.Guided[Settings]):
+    waits = True  # for each eigendecomposition
+
     def __init__(self, backbone: Backbone, settings: Settings) -> None:
         super().__init__(backbone, settings)
         self._stored = LastImage[list[Tensor]]()
@@ -103,7 +105,7 @@ class AnyI2V(guided.Guided[Settings]):
             masks = semantic_masks(seen, boxes.keys) & inside
             return departure(seen, 1.0 * (masks & masks[:, :1]))
 
-        optimise = self.guide(context, boxes.paths, guided.Goal(lambda _: loss))
+        optimise = self.guide(context, boxes.paths, guided.Goal(lambda _: partial(loss)))
 
         def guide(step: int, latents: Tensor, sigma: Tensor) -> Tensor:
             now[0] = step

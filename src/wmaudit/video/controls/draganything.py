@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,8 +26,8 @@ class DragAnything(steered.Steered[Settings]):
         return super().networks().append(self.controlnet)
 
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
-        embedded = self.controlnet.maps(self.backbone, scene, context, boxes)
+        unet, maps = self.backbone.unet, self.controlnet.maps(self.backbone, scene, context, boxes)
         return {
-            "predict": partial(self.controlnet, self.backbone.unet, embedded=embedded),
+            "predict": lambda inputs: self.run(self.controlnet, unet, inputs, maps),
             "guide": lambda _, latents, __: latents.expand(len(boxes.paths), -1, -1, -1, -1),
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -35,13 +36,19 @@ class Settings(Updates, steered.Settings):
 
 
 SettingsT = TypeVar("SettingsT", bound=Settings)
-Loss = Callable[[Inputs], Tensor]  # one value per row
+Loss = partial[Tensor]  # from Inputs, one value per row; all else that varies is in its `args`
 
 
 class Goal(NamedTuple):
     loss: Callable[[Tensor], Loss]  # at a noise level
     keep: Callable[[Tensor], Tensor] = lambda change: change  # the part of the change that stays
     conditional: bool = True  # whether the UNet sees the image
+
+
+@torch.enable_grad()
+def _to_sample(loss: Callable[..., Tensor], given: tuple[Any, ...], inputs: Inputs) -> Tensor:
+    sample = inputs.sample.detach().requires_grad_()
+    return torch.autograd.grad(loss(*given, inputs._replace(sample=sample)).sum(), sample)[0]
 
 
 class Guided(steered.Steered[SettingsT]):
@@ -62,11 +69,20 @@ class Guided(steered.Steered[SettingsT]):
             loss, latents = goal.loss(sigma), latents.expand(len(paths), -1, -1, -1, -1)
 
             @torch.enable_grad()
+            def seen(free: Tensor) -> Inputs:
+                return backbone.inputs(free * unit, sigma, context, goal.conditional)
+
+            @torch.enable_grad()
             def total(free: Tensor) -> Tensor:
-                return loss(backbone.inputs(free * unit, sigma, context, goal.conditional)).sum()
+                return loss(seen(free)).sum()
+
+            def slope(free: Tensor) -> Tensor:
+                inputs = seen(free)
+                onward = self.run(_to_sample, loss.func, loss.args, inputs)
+                return torch.autograd.grad(inputs.sample, free, onward)[0]
 
             start = latents.detach() / unit
-            change, steepness = self._descend(total, start, s)
+            change, steepness = self._descend(slope, start, s)
             if paths.requires_grad:
                 change = change + Mixed.apply(paths, start, total, change.norm() / steepness)
             return latents + goal.keep(change * unit)
@@ -75,16 +91,14 @@ class Guided(steered.Steered[SettingsT]):
 
     @staticmethod
     def _descend(
-        total: Callable[[Tensor], Tensor], start: Tensor, s: Updates
+        slope: Callable[[Tensor], Tensor], start: Tensor, s: Updates
     ) -> tuple[Tensor, Tensor]:
         """The change that the updates make, and the size of the last gradient."""
         free, steepness = start.clone().requires_grad_(), start.new_ones(())
         kind = torch.optim.SGD if s.optimiser == "sgd" else torch.optim.AdamW
         optimiser = kind([free], s.lr, weight_decay=s.weight_decay)
         for _ in range(s.iterations):
-            (free.grad,) = torch.autograd.grad(
-                total(free), free, retain_graph=torch.is_grad_enabled()
-            )
+            free.grad = slope(free)
             steepness = free.grad.norm().clamp_min(1e-20)
             if s.damping:
                 typical = free.grad.square().mean((1, 2, 3, 4), True).sqrt()

@@ -7,6 +7,7 @@ panned along the path wherever the box is or began. It is a target for features,
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,17 +89,15 @@ class MOFT(guided.Guided[Settings]):
 
         def loss_at(sigma: Tensor) -> guided.Loss:
             noisy = self.backbone.inputs(panned + sigma * normal, sigma, context)
-            target = self.motion(noisy)[:, :, channels]
-            mask = region(target.shape[-2:])
-
-            def loss(inputs: Inputs) -> Tensor:
-                error = (self.motion(inputs)[:, :, channels] - target).square()
-                return (mask * error).mean((1, 2, 3, 4)) / mask.mean((1, 2, 3, 4))
-
-            return loss
+            target = self.run(self.motion, noisy)[:, :, channels]
+            return partial(self._loss, channels, target, region(target.shape[-2:]))
 
         goal = guided.Goal(loss_at, lambda change: change * region(change.shape[-2:]))
         return {"guide": self.guide(context, boxes.paths, goal)}
+
+    def _loss(self, channels: Tensor, target: Tensor, mask: Tensor, inputs: Inputs) -> Tensor:
+        error = (self.motion(inputs)[:, :, channels] - target).square()
+        return (mask * error).mean((1, 2, 3, 4)) / mask.mean((1, 2, 3, 4))
 
     @torch.no_grad()
     def _channels(self, scene: Scene) -> Tensor:

@@ -29,23 +29,21 @@ def low_pass(change: Tensor, cutoff: float) -> Tensor:
 
 class SGI2V(guided.Guided[Settings]):
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
-        def loss(inputs: Inputs) -> Tensor:
-            maps = self.feature_maps(inputs)
-            losses = torch.stack([x.shape[2] * misalignment(x, boxes) for x in maps])
-            return losses.sum(0) / sum(x.shape[2] for x in maps)
-
-        def detail_loss(inputs: Inputs) -> Tensor:
-            found = self.details(hooks.outputs(self.backbone, inputs, [*s.detail]))
-            return torch.stack([misalignment(x, boxes) for x in hooks.as_maps(found, inputs)]).sum(
-                0
-            )
-
         s = self.settings
-        goal = guided.Goal(lambda _: loss, partial(low_pass, cutoff=s.cutoff))
+        goal = guided.Goal(lambda _: partial(self._loss, boxes), partial(low_pass, cutoff=s.cutoff))
         move = self.guide(context, boxes.paths, goal)
         if not (s.finish and s.detail and s.iterations * s.lr):
             return {"guide": move}
         # The image's own channels stand still, so they would pull against a moving box.
-        goal = guided.Goal(lambda _: detail_loss, conditional=False)
+        goal = guided.Goal(lambda _: partial(self._detail_loss, boxes), conditional=False)
         finish = self.guide(context, boxes.paths, goal, s.finish)
         return {"guide": lambda step, z, sigma: finish(step, move(step, z, sigma), sigma)}
+
+    def _loss(self, boxes: Boxes, inputs: Inputs) -> Tensor:
+        maps = self.feature_maps(inputs)
+        losses = torch.stack([x.shape[2] * misalignment(x, boxes) for x in maps])
+        return losses.sum(0) / sum(x.shape[2] for x in maps)
+
+    def _detail_loss(self, boxes: Boxes, inputs: Inputs) -> Tensor:
+        found = self.details(hooks.outputs(self.backbone, inputs, [*self.settings.detail]))
+        return torch.stack([misalignment(x, boxes) for x in hooks.as_maps(found, inputs)]).sum(0)

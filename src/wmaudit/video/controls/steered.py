@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -13,12 +14,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from wmaudit.core.errors import InputError
+from wmaudit.core.graphs import Graphs
 from wmaudit.core.noise import Noise
 from wmaudit.video.backbones import Backbone, Context, Inputs, Sampling, svd_blocks
 from wmaudit.video.boxes import Boxes
 from wmaudit.video.controls import hooks
 from wmaudit.video.scenes import Scene
 
+T = TypeVar("T")
 Layers = tuple[tuple[int, int], ...]  # each an up block, and a layer within it
 
 
@@ -36,14 +39,22 @@ class Steered(ABC, Generic[SettingsT]):
     """A Generator. A method says how it changes the sampler."""
 
     open, single = True, False
+    waits = False  # for the device, within a step, which no graph can hold
 
     def __init__(self, backbone: Backbone, settings: SettingsT) -> None:
         self.backbone, self.settings, self.format = backbone, settings, backbone.format
         self._most_rows = 1 << 20
+        self.graphs: Graphs | None = None
 
     @abstractmethod
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         """The `predict` or `guide` for `Backbone.sample`. `normal` has one row if all share it."""
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, as a CUDA graph unless a gradient must pass through it."""
+        if self.graphs is None or torch.is_grad_enabled():
+            return function(*arguments)
+        return self.graphs(function, *arguments)
 
     def networks(self) -> nn.ModuleList:
         parts = self.backbone.vae, self.backbone.unet, self.backbone.encoder
@@ -135,5 +146,6 @@ class Steered(ABC, Generic[SettingsT]):
         return context, noise.normal(*self.backbone.latent_shape).to(context.image)
 
     def _video(self, context: Context, normal: Tensor, rows: int, **steering: Any) -> np.ndarray:
+        steering.setdefault("predict", partial(self.run, self.backbone.predict))
         latents, _ = self.backbone.sample(context, normal, **steering)
-        return self.backbone.decode(latents).expand(rows, -1, -1, -1, -1).cpu().numpy()
+        return self.run(self.backbone.decode, latents).expand(rows, -1, -1, -1, -1).cpu().numpy()
