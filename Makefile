@@ -9,8 +9,9 @@ demo: setup
 	$(BIN)/wmaudit audit tdmpc2-walker-walk --preset quick
 	$(BIN)/wmaudit audit draganything-small --preset quick
 
+# Idle threads must sleep, or they would spin on the core that the other process needs.
 test: setup
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

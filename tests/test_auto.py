@@ -42,7 +42,7 @@ def test_halving_drops_the_weaker_half_and_counts_every_round():
     assert standing == ("e", table)
 
 
-@pytest.mark.parametrize("name", [*OBJECTIVES.keys() - {"trap"}, "blocks"])
+@pytest.mark.parametrize("name", [*sorted(OBJECTIVES.keys() - {"trap"}), "blocks"])
 def test_each_member_finds_the_known_weakness(tmp_path, name):
     found = audit(tmp_path, toys.Chooser(), attacks=[name], position="center").conditions[name]
     assert found.effect.mean > 0.3
