@@ -144,8 +144,9 @@ def test_videos_are_the_cpus(control):
     both = torch.stack([paths, paths[:, :1].expand_as(paths)])
     exact, gpu = (model.generator(model.settings(control, Sampler()), r) for r in (EXACT, GPU))
     moving, still = exact.generate(scene, both, [1, 1]).astype(int)
-    ours = gpu.generate(scene, both, [1, 1])[0]
-    assert np.abs(ours - moving).mean() < np.abs(still - moving).mean() / 4
+    for _ in range(CALLS):
+        ours = gpu.generate(scene, both, [1, 1])[0]
+        assert np.abs(ours - moving).mean() < np.abs(still - moving).mean() / 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
