@@ -112,8 +112,7 @@ class VideoCheckpoint:
         resolved = {"control": control, "sampler": settings.model_dump(mode="json")}
         facts = self.facts.model_copy(update={"assumed": assumed})
         light = is_light(generator, spec.batch)  # so calls cost more than their arithmetic
-        recordable = self.family == "svd" and not (generator.waits or settings.checkpointing)
-        if runtime.graphs and light and recordable:
+        if runtime.graphs and light and generator.recordable:
             generator.graphs = Graphs(runtime.device)
         shared = light and runtime.device.type == "cpu"
         return Prepared(generator, facts, resolved | {"part_digests": named}, shared)

@@ -67,6 +67,7 @@ class Backbone(ABC):
     """A VAE with more than three channels takes squares of pixels, folded into its channels."""
 
     RESIDUAL: ClassVar[str]  # the last convolution of a residual block's spatial part
+    recordable: ClassVar[bool] = False  # known never to wait for the device, as a graph requires
 
     def __init__(
         self, vae: Any, unet: Any, scheduler: Any, sampling: Sampling, encoder: Any = None

@@ -17,6 +17,7 @@ CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.261302
 
 class SVD(Backbone):
     RESIDUAL = "spatial_res_block.conv2"
+    recordable = True
 
     def __init__(self, *parts: Any) -> None:
         super().__init__(*parts)

@@ -50,6 +50,10 @@ class Steered(ABC, Generic[SettingsT]):
     def steer(self, scene: Scene, context: Context, normal: Tensor, boxes: Boxes) -> dict[str, Any]:
         """The `predict` or `guide` for `Backbone.sample`. `normal` has one row if all share it."""
 
+    @property
+    def recordable(self) -> bool:
+        return self.backbone.recordable and not (self.waits or self.settings.checkpointing)
+
     def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, as a CUDA graph unless a gradient must pass through it."""
         if self.graphs is None or torch.is_grad_enabled():
@@ -88,7 +92,7 @@ class Steered(ABC, Generic[SettingsT]):
         context, normal = self._start(scene, [seed])
         boxes = Boxes.of(scene, normal.new_tensor(scene.paths)[None])
         steering = self.steer(scene, context, normal, boxes)
-        latents, sigma = self.backbone.sample(context, normal, **steering, stop=self.settings.last)
+        latents, sigma = self._sample(context, normal, **steering, stop=self.settings.last)
         return self.aligned(self.backbone.inputs(latents, sigma, context)).float().cpu()
 
     def latents(self, scene: Scene, paths: Tensor, image: Tensor, seed: int) -> Tensor:
@@ -97,7 +101,7 @@ class Steered(ABC, Generic[SettingsT]):
         context, normal = self._start(scene, [seed])
         context = context._replace(image=self.backbone.encode(image[None, None]))
         steering = self.steer(scene, context, normal, Boxes.of(scene, paths.to(normal)))
-        return self.backbone.sample(context, normal, **steering)[0].cpu()
+        return self._sample(context, normal, **steering)[0].cpu()
 
     def aligned(self, inputs: Inputs) -> Tensor:
         """All of `feature_maps`, as one (B, F, C, h, w)."""
@@ -145,7 +149,10 @@ class Steered(ABC, Generic[SettingsT]):
         context = self.backbone.context(scene, noise)
         return context, noise.normal(*self.backbone.latent_shape).to(context.image)
 
-    def _video(self, context: Context, normal: Tensor, rows: int, **steering: Any) -> np.ndarray:
+    def _sample(self, context: Context, normal: Tensor, **steering: Any) -> tuple[Tensor, Tensor]:
         steering.setdefault("predict", partial(self.run, self.backbone.predict))
-        latents, _ = self.backbone.sample(context, normal, **steering)
+        return self.backbone.sample(context, normal, **steering)
+
+    def _video(self, context: Context, normal: Tensor, rows: int, **steering: Any) -> np.ndarray:
+        latents, _ = self._sample(context, normal, **steering)
         return self.run(self.backbone.decode, latents).expand(rows, -1, -1, -1, -1).cpu().numpy()
