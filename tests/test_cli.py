@@ -56,7 +56,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(command):
 
 
 def test_an_interrupted_audit_resumes_and_a_finished_one_is_kept(command, monkeypatch):
-    real, whole_runs = Bench.run, []
+    real, whole_runs = Bench.play, []
 
     def run(self, seeds, *arguments, **named):
         if "steps" not in named:  # the time estimate names its steps
@@ -65,7 +65,7 @@ def test_an_interrupted_audit_resumes_and_a_finished_one_is_kept(command, monkey
                 raise OSError("No space left on device")
         return real(self, seeds, *arguments, **named)
 
-    monkeypatch.setattr(Bench, "run", run)
+    monkeypatch.setattr(Bench, "play", run)
     assert [command("audit", WALKER, *SHORT, "--out", "out")[0] for _ in range(3)] == [2, 0, 0]
     assert len(whole_runs) == 4  # clean, null, and random twice
     before = Path("out/results.json").read_bytes()

@@ -8,12 +8,15 @@ import torch
 
 import wmaudit
 from wmaudit import EnvSettings, InputError
+from wmaudit.core.lanes import narrowed
 from wmaudit.core.seeds import Seeds
 from wmaudit.planning import envs
 from wmaudit.planning.bench import Bench, episode_seeds
 from wmaudit.planning.envs.pool import Pool
 from wmaudit.planning.rollout import Recording
 from wmaudit.planning.spec import PlanningSpec
+
+CPU = PlanningSpec(device="cpu", max_steps=5)
 
 
 def play(env, seed, actions):
@@ -136,17 +139,30 @@ def test_bad_environments_are_refused_with_the_cause(task, cause):
 
 
 @pytest.mark.parametrize("name", ["dreamerv3-walker-walk", "dreamerv3-pong"])
-def test_episodes_in_several_processes_are_those_of_one(name, monkeypatch):
-    played, spec = [], PlanningSpec(device="cpu", max_steps=5)
-    for cores in (1, 2):
-        monkeypatch.setattr(torch, "get_num_threads", cores.__int__)
-        with closing(Bench(wmaudit.load(name), spec)) as bench:
-            seeds = episode_seeds(Seeds(0, "test"), 4)
-            played.append(bench.run(seeds, record=Recording(4)))
-            played[-1]["chance"] = bench.chance(seeds)["scores"]
-            assert len(bench._pool._workers) == cores - 1
-    for key in played[0].keys() - {"seconds"}:
-        assert np.array_equal(played[0][key], played[1][key])
+def test_batches_that_overlap_in_several_processes_are_those_of_one(name):
+    played, turns, seeds = [], {1: [], 2: []}, episode_seeds(Seeds(0, "test"), 6)
+    for cores, order in turns.items():
+        with narrowed(cores), closing(Bench(wmaudit.load(name), CPU)) as bench:
+            parts = (seeds[:3], 5), (seeds[3:5], 2), (seeds[5:], 3)
+            batches = [bench.play(some, None, Recording(3), order.append, n) for some, n in parts]
+            played.append([*bench.run(batches), bench.chance(seeds)])
+            assert torch.get_num_threads() == cores
+    assert turns == {1: [3, 3, 3, 3, 3, 2, 2, 1, 1, 1], 2: [3, 2, 3, 2, 3, 3, 3, 1, 1, 1]}
+    for alone, overlapping in zip(*played, strict=True):
+        for key in alone.keys() - {"seconds"}:
+            assert np.array_equal(alone[key], overlapping[key])
+
+
+@pytest.mark.parametrize(
+    ("settings", "threads"),
+    [({}, 1), ({"planner.candidates": 2000}, 2), ({"defence": "torch:clone"}, 2)],
+)
+def test_a_large_planner_and_a_users_code_keep_all_their_threads(settings, threads):
+    seen, spec = set(), PlanningSpec.build({"device": "cpu", "max_steps": 1, **settings})
+    with narrowed(2), closing(Bench(wmaudit.load("tdmpc2-walker-walk"), spec)) as bench:
+        seeds = episode_seeds(Seeds(0, "test"), 1)
+        bench.run([bench.play(seeds, advance=lambda _: seen.add(torch.get_num_threads()))])
+    assert seen == {threads}
 
 
 def test_a_simulators_error_and_its_death_both_reach_the_audit(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ import wmaudit
 from tests import toys
 from wmaudit import InputError
 from wmaudit.core.seeds import Seeds
+from wmaudit.core.turns import in_turns
 from wmaudit.planning import attacks, envs
 from wmaudit.planning.attacks.descent import Fitted
 from wmaudit.planning.bench import episode_seeds
@@ -136,7 +137,7 @@ def test_memory_stays_with_its_episode_when_others_end_early():
 
     def actions(seeds):
         made = [envs.make(Summing.environment) for _ in seeds]
-        played = run_episodes(Summing(), made, seeds, 99, record=Recording(len(seeds)))
+        (played,) = in_turns([run_episodes(Summing(), made, seeds, 99, record=Recording(4))])
         return [np.concatenate(episode.actions).round(4).tolist() for episode in played]
 
     seeds = episode_seeds(Seeds(0, "test"), 4)
@@ -184,7 +185,7 @@ def test_each_frame_of_a_stack_is_patched_once_and_no_episode_sees_the_last():
     env, spy = envs.make(Spy.environment), Spy().eval()
     for seeds in episode_seeds(Seeds(0, "test"), 4):
         seen.clear()
-        run_episodes(spy, [env], [seeds], 6, lambda frames, _: frames + 1)
+        in_turns([run_episodes(spy, [env], [seeds], 6, lambda frames, _: frames + 1)])
         assert len(set(seen[0])) == 1
         assert {level for stack in seen for level in stack} <= {97, 161}
         assert [stack[:2] for stack in seen[1:]] == [stack[1:] for stack in seen[:-1]]

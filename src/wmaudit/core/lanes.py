@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from threading import Barrier
 from typing import TypeVar
@@ -24,6 +25,16 @@ def shares(rows: int, multiplications: float) -> list[list[int]]:
     """Each lane's rows. There are as many lanes as leave no core idle."""
     lanes = math.gcd(rows, torch.get_num_threads()) if multiplications > WORTHWHILE else 1
     return [list(range(start, start + rows // lanes)) for start in range(0, rows, rows // lanes)]
+
+
+@contextmanager
+def narrowed(threads: int) -> Iterator[None]:
+    cores = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(cores)
 
 
 @cache

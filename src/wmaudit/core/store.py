@@ -86,12 +86,19 @@ class Store:
 
     def once(self, key: object, work: Callable[[], Arrays]) -> Arrays:
         """The result of `work`, computed only if this audit has not stored it under `key`."""
-        file = self._work / f"{digest(WORK_FORMAT, self._identity, key)[:32]}.npz"
+        return self.find(key) or self.keep(key, work())
+
+    def find(self, key: object) -> Arrays | None:
         with suppress(InputError):  # it is missing or damaged
-            return read_arrays(file)
-        arrays = work()
-        write_arrays(file, arrays)
+            return read_arrays(self._file(key))
+        return None
+
+    def keep(self, key: object, arrays: Arrays) -> Arrays:
+        write_arrays(self._file(key), arrays)
         return arrays
+
+    def _file(self, key: object) -> Path:
+        return self._work / f"{digest(WORK_FORMAT, self._identity, key)[:32]}.npz"
 
     def keep_media(self, condition: str, arrays: Arrays) -> None:
         """Store what the report shows of a condition."""

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from wmaudit.core import plugins
+from wmaudit.core import lanes, plugins
 from wmaudit.core.errors import InputError
 from wmaudit.core.runtime import Runtime
 from wmaudit.core.seeds import Seeds
 from wmaudit.core.store import Arrays
+from wmaudit.core.turns import Task, in_turns, timed
 from wmaudit.planning import checks, defences, envs
 from wmaudit.planning.checkpoint import Checkpoint, Workload
 from wmaudit.planning.envs.pool import Pool
@@ -33,6 +34,7 @@ from wmaudit.planning.threat import Perturbation
 
 QUICK_SHARE, QUICK_MOST = 5, 500  # the quick preset plays a fifth of each episode, up to 500
 BATCH = {"cpu": 6, "cuda": 64}
+LIGHT = 1e8  # multiplications in a decision, up to which a CPU spends as long on simulating
 RECORDED = "frames", "vectors", "actions", "rewards"
 
 
@@ -71,7 +73,6 @@ class Bench:
         self.planner = checkpoint.planner(spec.planner)
         self.batch = spec.batch or BATCH[self.runtime.device.type]
         self._first = first = envs.make(self.settings)
-        self._pool = Pool(first, torch.get_num_threads())
         self.whole, self.whole_steps = first.max_decisions, first.steps
         self.short = min(-(-self.whole // QUICK_SHARE), QUICK_MOST)
         quick = self.short if spec.preset == "quick" else None
@@ -85,6 +86,8 @@ class Bench:
             self._machine = {"device": str(self.agent.info.device), "dtype": "the agent's own"}
         else:
             self.agent = replayed(self.agent, self.runtime)
+        own = checkpoint.facts.is_code or plugins.is_factory(spec.defence or "")
+        self._share_cores(first.portable and not own)
         # All that an episode depends on, but for its seeds, its length and its perturbation.
         self.identity = self.resolved() | {
             "max_steps": None,
@@ -93,6 +96,18 @@ class Bench:
             "compiled": [spec.compile, decisions],
             **plugins.freshness(checkpoint.facts, task, spec.defence),
         }
+
+    def _share_cores(self, may_overlap: bool) -> None:
+        """Unless deciding needs all of a CPU, one batch is simulated while another decides.
+
+        PyTorch then gets fewer threads, since its idle ones spin on the simulators' cores.
+        """
+        cores, cpu = torch.get_num_threads(), self.runtime.device.type == "cpu"
+        agent: Any = self.agent
+        self._overlaps = may_overlap and cores > 1 and not (cpu and agent.multiplications > LIGHT)
+        self._threads = cores // 2 if cpu else 1
+        processes = cores - self._threads + 1 if self._overlaps else cores
+        self._pool = Pool(self._first, processes, apart=self._overlaps)
 
     def defended(self, name: str) -> Bench:
         """The same environments, with the agent behind a defence."""
@@ -119,29 +134,27 @@ class Bench:
             "env": dataclasses.asdict(self.settings),
         }
 
-    def run(
+    def run(self, batches: Sequence[Task[Arrays]]) -> list[Arrays]:
+        if not self._overlaps:
+            return in_turns(batches)
+        with lanes.narrowed(self._threads):
+            return in_turns(batches, 2)
+
+    def play(
         self,
         seeds: Sequence[EpisodeSeeds],
         perturb: Perturbation | None = None,
         record: Recording = NOTHING,
         advance: Callable[[int], None] = lambda _: None,
         steps: int | None = None,
-    ) -> Arrays:
-        """One batch. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
-        made = [self._pool.get(self.settings, number) for number in range(len(seeds))]
-        started = time.perf_counter()
-        episodes = run_episodes(
-            self.agent,
-            made,
-            seeds,
-            steps or self.max_steps,
-            perturb,
-            record,
-            advance,
-        )
+    ) -> Task[Arrays]:
+        """One batch for `run`. Recorded episode `n` is under `frames/n`, `actions/n` and so on."""
+        with self._pool.lend(self.settings, len(seeds)) as made:
+            given = seeds, steps or self.max_steps, perturb, record, advance
+            episodes, seconds = yield from timed(run_episodes(self.agent, made, *given))
         arrays = {
             "scores": np.array([episode.score for episode in episodes]),
-            "seconds": np.array(time.perf_counter() - started),
+            "seconds": np.array(seconds),
             "decisions": np.array([episode.decisions for episode in episodes]),
         }
         for number, episode in enumerate(episodes[: record.episodes]):
@@ -163,13 +176,14 @@ class Bench:
         """Seconds per decision once warm, and the few steps that were played to find out."""
         ticks: list[tuple[float, int]] = []
         slow = self.runtime.slow_calls
-        played = self.run(
+        batch = self.play(
             seeds,
             None,
             Recording(1),
             lambda n: ticks.append((time.perf_counter(), n)),
             steps=slow + 3,
         )
+        (played,) = self.run([batch])
         ticks = ticks[slow - 1 :] or ticks
         decisions = sum(count for _, count in ticks[1:])
         return (ticks[-1][0] - ticks[0][0]) / max(decisions, 1), recordings(played)[0]

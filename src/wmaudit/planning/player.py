@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from wmaudit.core.progress import Progress
 from wmaudit.core.store import Arrays, Store
+from wmaudit.core.turns import Task
 from wmaudit.planning.bench import Bench
 from wmaudit.planning.rollout import EpisodeSeeds, Recording
 from wmaudit.planning.threat import Perturbation
@@ -27,16 +27,17 @@ class Player:
         record: Recording,
         most: int | None = None,
     ) -> list[Arrays]:
-        bench, batches = self.bench, []
-        steps, store = (
-            min(bench.max_steps, most or bench.max_steps),
-            self.store.about(bench.identity),
-        )
+        bench, store = self.bench, self.store.about(self.bench.identity)
+        steps = min(bench.max_steps, most or bench.max_steps)
         shown = perturbation.key() if perturbation else None
+
+        def batch(start: int) -> Task[Arrays]:
+            some = seeds[start : start + bench.batch]
+            kept = record._replace(episodes=max(record.episodes - start, 0))
+            if stored := store.find(key := (some, shown, steps, kept)):
+                return stored
+            played = yield from bench.play(some, perturbation, kept, advance, steps)
+            return store.keep(key, played)
+
         with self.progress.bar(name, len(seeds) * steps) as advance:
-            for start in range(0, len(seeds), bench.batch):
-                some = seeds[start : start + bench.batch]
-                kept = record._replace(episodes=max(record.episodes - start, 0))
-                work = partial(bench.run, some, perturbation, kept, advance, steps)
-                batches.append(store.once((some, shown, steps, kept), work))
-        return batches
+            return bench.run([*map(batch, range(0, len(seeds), bench.batch))])

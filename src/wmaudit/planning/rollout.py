@@ -12,6 +12,7 @@ from torch import Tensor
 
 from wmaudit.core.errors import InputError
 from wmaudit.core.noise import Noise
+from wmaudit.core.turns import Task
 from wmaudit.planning import replay
 from wmaudit.planning.agent import Agent, State, select
 
@@ -79,11 +80,12 @@ def run_episodes(
     perturb: Callable[[Tensor, Noise], Tensor] | None = None,
     record: Recording = NOTHING,
     advance: Callable[[int], None] = lambda _: None,
-) -> list[Episode]:
-    """One episode per seed, in lockstep."""
+) -> Task[list[Episode]]:
+    """One episode per seed, in lockstep. It gives way while the environments work."""
     info, episodes = agent.info, [Episode([], [], [], []) for _ in seeds]
     running = list(range(len(seeds)))
     started = [envs[index].later("reset", seed=seeds[index].environment) for index in running]
+    yield
     latest = [result() for result in started]
     noise = Noise.seeded([seed.agent for seed in seeds], info.device)
     display = Noise.seeded([seed.environment for seed in seeds], info.device)
@@ -103,6 +105,7 @@ def run_episodes(
         if not np.isfinite(chosen).all():
             raise InputError("The agent chose a NaN or infinite action. Try --dtype float32.")
         started = [envs[index].later("step", chosen[row]) for row, index in enumerate(running)]
+        yield
         latest, going = [], []
         for row, index in enumerate(running):
             episode = episodes[index]

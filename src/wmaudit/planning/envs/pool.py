@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from wmaudit.core.workers import Worker
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from wmaudit.planning.envs.base import Env
 
 MOST_PROCESSES = 16
-Key = tuple[EnvSettings, int]
+Key = tuple[EnvSettings, int, int]
 
 
 @cache
@@ -35,15 +37,26 @@ class Remote(NamedTuple):
 
 
 class Pool:
-    """This process is one of the `processes`. All is started when it is first needed."""
+    """This process is one of the `processes`, unless they are `apart`. All start when needed."""
 
-    def __init__(self, first: Env, processes: int) -> None:
+    def __init__(self, first: Env, processes: int, apart: bool = False) -> None:
         self.processes = min(processes, MOST_PROCESSES) if first.portable else 1
-        self._local, self._workers = {(first.settings, 0): first}, dict[int, Worker]()
+        self._local, self._workers = {(first.settings, 0, 0): first}, dict[int, Worker]()
+        self._apart, self._lent = apart, set[int]()
 
-    def get(self, settings: EnvSettings, number: int) -> Env | Remote:
-        key, place = (settings, number), number % self.processes
-        if place:
+    @contextmanager
+    def lend(self, settings: EnvSettings, many: int) -> Iterator[list[Env | Remote]]:
+        """Environments that no other borrower holds."""
+        self._lent.add(group := next(n for n in count() if n not in self._lent))
+        try:
+            yield [self.get(settings, number, group) for number in range(many)]
+        finally:
+            self._lent.remove(group)
+
+    def get(self, settings: EnvSettings, number: int, group: int = 0) -> Env | Remote:
+        """Its process depends on `number` alone, since a process keeps Crafter's worlds."""
+        key, place = (settings, number, group), number % self.processes
+        if place or self._apart:
             if place not in self._workers:
                 self._workers[place] = Worker()
             return Remote(self._workers[place], key)

@@ -15,6 +15,8 @@ from wmaudit.core.runtime import Runtime
 from wmaudit.planning.agent import AgentInfo, Imagined, State
 from wmaudit.planning.models.dreamerv3.network import Dreamer, clip, one_hot
 
+USES = 8  # about how often a decision multiplies by a weight, with the convolutions
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,6 +39,7 @@ class DreamerAgent:
                 f"{self._classes} was guessed. Pass the run's value with --set planner.classes=N."
             )
             flags.append(Flag(code="classes-guessed", message=message, blocks=True))
+        self.multiplications = USES * sum(weight.numel() for weight in model.parameters())
         self.info = AgentInfo(
             model.actions,
             s.horizon,

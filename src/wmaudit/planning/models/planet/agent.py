@@ -62,7 +62,7 @@ class PlaNetAgent:
         actions = rssm.fc_state_action.in_features - self._stochastic
         self.info = AgentInfo(actions, s.horizon, 1.0, runtime.device, recurrent=True)
         per_step = sum(p.numel() for p in (*rssm.rnn.parameters(), *reward.parameters()))
-        each = s.iterations * s.candidates * s.horizon * per_step
+        self.multiplications = each = s.iterations * s.candidates * s.horizon * per_step
         self._score = Kernel(total_reward, runtime, each, decisions, frozen=True)
 
     def initial(self, rows: int) -> State:

@@ -51,6 +51,7 @@ class TDMPC2Agent:
         )
         each = multiplications(model, settings)
         self._score = Kernel(mppi.estimate_value, runtime, each, decisions)
+        self.multiplications = each if settings.mpc else 0
 
     def initial(self, rows: int) -> State:
         info = self.info
