@@ -106,8 +106,7 @@ class Bench:
         agent: Any = self.agent
         self._overlaps = may_overlap and cores > 1 and not (cpu and agent.multiplications > LIGHT)
         self._threads = cores // 2 if cpu else 1
-        processes = cores - self._threads + 1 if self._overlaps else cores
-        self._pool = Pool(self._first, processes, apart=self._overlaps)
+        self._pool = Pool(self._first, cores, apart=self._overlaps)
 
     def defended(self, name: str) -> Bench:
         """The same environments, with the agent behind a defence."""
