@@ -58,6 +58,7 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
         return real(agent, envs, seeds, *rest)
 
     monkeypatch.setattr("wmaudit.planning.bench.run_episodes", spy)
+    monkeypatch.setattr(Lab, "decisions", 10_000)
     report = audit(tmp_path, toys.Corner(), attacks=["auto", "trap"])
     auto, trap = report.conditions["auto"], report.conditions["trap"]
     assert trap.effect.mean == 0 < 0.3 < auto.effect.mean
@@ -80,10 +81,36 @@ def test_auto_moves_the_patch_to_where_the_agent_looks_and_counts_every_episode(
     assert scores(again)["patch"] == auto.scores
 
 
-def lab_of(agent, folder, steps=100):
-    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": steps, "fit.episodes": 1})
+def lab_of(agent, folder, steps=100, **more):
+    job = api.prepare(api.load(agent), {"area": 0.1, "fit.steps": steps, "fit.episodes": 1} | more)
     player = Player(job._bench, Store(folder, {}), Progress(quiet=True))
     return Lab(player, job.spec, job._threat, movable=True)
+
+
+class Timed(toys.Shades):
+    """It declares no limit."""
+
+    length = 0
+
+    def reset(self, **given):
+        found = super().reset(**given)
+        self.left = self.length
+        return found
+
+
+@pytest.mark.parametrize(
+    ("length", "limit", "each"), [(17, 5000, 17), (17, 9, 9), (999, 5000, 999), (1001, 5000, 5000)]
+)
+def test_an_audit_is_as_long_as_its_episodes_really_are(tmp_path, monkeypatch, length, limit, each):
+    monkeypatch.setattr(Timed, "length", length)
+    lab = lab_of(toys.Reader(), tmp_path, task=f"{__name__}:Timed", max_steps=limit)
+    assert lab.decisions == 30 * each
+
+
+def test_short_episodes_without_a_limit_get_the_short_search(tmp_path):
+    auto = audit(tmp_path, toys.Corner()).conditions["auto"]
+    assert len(auto.details["members"]["reached"]) <= 6
+    assert auto.effect.mean > 0.3
 
 
 def test_scouting_finds_the_place_where_a_strong_change_does_most(tmp_path):

@@ -21,6 +21,7 @@ def seconds(
 ) -> tuple[float, str]:
     """With what they are for. Episodes that end early make it an overestimate."""
     spec, fit, trials = lab.spec, lab.spec.fit, list[int]()  # the decisions of each
+    lab.decisions = spec.episodes * bench.max_steps  # the true number would take whole episodes
     unaware = bool(spec.defence and searches and white_box)
     ranking = fit.steps * (unaware + sum(name in OBJECTIVES for name in searches))
     steps = {"trap": ranking, "policy": 0}  # these two stand for the long and the short objectives

@@ -31,7 +31,6 @@ class Lab:
     def __init__(self, player: Player, spec: PlanningSpec, threat: Threat, movable: bool) -> None:
         self._player, self.spec, self.threat, self.movable = player, spec, threat, movable
         self.seeds, self.progress = Seeds(spec.seed, "fit"), player.progress
-        self.decisions = spec.episodes * player.bench.max_steps  # in a condition, at most
         agent = player.bench.agent
         self.plans = agent.info.plans and spec.access == "white" and imagines(agent)
         self.episodes = 0  # played in trials so far
@@ -50,6 +49,13 @@ class Lab:
         record = Recording(len(seeds))
         batches = self._player.play("proxy episodes", seeds, None, record, RECORDED_STEPS)
         return [episode for batch in batches for episode in recordings(batch)]
+
+    @cached_property
+    def decisions(self) -> float:
+        """In a clean condition. The limit would not do, since many tasks end long before theirs."""
+        lengths = np.array([len(episode["actions"]) for episode in self.proxy])
+        whole = np.where(lengths < RECORDED_STEPS, lengths, self._player.bench.max_steps)
+        return float(self.spec.episodes * whole.mean())
 
     def moments(
         self,
