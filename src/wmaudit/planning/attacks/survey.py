@@ -27,7 +27,7 @@ SHARED, JUDGED_MOMENTS = 24, 64  # the batches that fits take in turn; the momen
 class Surveyed(NamedTuple):
     found: Perturbation
     pull: Tensor  # the mean gradient
-    loss: float  # that of `policy`, whatever was fitted
+    loss: float  # that of `policy`, whatever was fitted; NaN if the survey does not judge
 
 
 def judged_batches(lab: Lab) -> int:
@@ -41,8 +41,9 @@ def _judged(clean: View, frames: Tensor, pattern: Tensor, spec: PlanningSpec) ->
 class Survey:
     """All fits see the same moments and draws: of `played` episodes, or else of clean ones."""
 
-    def __init__(self, lab: Lab, played: Sequence[Arrays] = ()) -> None:
+    def __init__(self, lab: Lab, played: Sequence[Arrays] = (), judges: bool = True) -> None:
         self._lab, self._played, self._fits = lab, played, 0
+        self._judging = judged_batches(lab) * judges
         self._source = digest([episode["actions"].tolist() for episode in played])
 
     def fit(
@@ -57,7 +58,8 @@ class Survey:
             fitted = descend(
                 objective, moments, threat, lab.spec, steps, seed, pattern, given=given
             )
-            loss = self._loss(Perturbation(threat, fitted.pattern), judging)
+            tried = Perturbation(threat, fitted.pattern)
+            loss = self._loss(tried, judging) if judging else np.array(np.nan)
             return {"pattern": fitted.pattern.numpy(), "pull": fitted.pull.numpy(), "loss": loss}
 
         origin = start.key() if start else None, self._source
@@ -79,4 +81,4 @@ class Survey:
         if len(moments) < SCANT * len(lab.clean_moments):
             moments = lab.clean_moments.beside(moments, 1 / 2)
         drawn = views(moments, lab.spec.fit.batch, np.random.default_rng(lab.seeds("surveys")))
-        return [*islice(drawn, SHARED + judged_batches(lab))]
+        return [*islice(drawn, SHARED + self._judging)]
