@@ -76,6 +76,7 @@ def test_an_audit_in_two_processes_equals_that_in_one(cores, monkeypatch, tmp_pa
     monkeypatch.setattr(audit, "WORTH_A_CREW", 0)
     settings = {"limit": 2, "queries": 2, "attacks": ["surrogate"], "defence": "smooth"}
     settings |= {"quality.model": None, "sampler.checkpointing": True, "device": "cpu"}
+    settings |= {"sampler.steps": 2, "sampler.last": 1, "white.iterations": 2}
     model, found = wmaudit.load("draganything-small"), []
     for count in (1, 2):
         cores(count)
@@ -83,6 +84,7 @@ def test_an_audit_in_two_processes_equals_that_in_one(cores, monkeypatch, tmp_pa
         report = wmaudit.audit(model, out=tmp_path / str(count), **settings)
         found.append({name: each.scores for name, each in report.conditions.items()})
     assert found[0] == found[1]
+    assert found[0]["surrogate"] != found[0]["clean"]
 
 
 @pytest.mark.parametrize(

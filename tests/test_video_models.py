@@ -158,6 +158,7 @@ def test_what_queries_share_is_worked_out_again_for_another_scene():
 def test_a_video_audit_from_the_command_line(command):
     arguments = "--limit", 2, "--queries", 3, "--set", "white.iterations=5", "--out", "out"
     arguments += "--attack=auto", "--attack=ctrl-white", "--attack=ctrl-black"
+    arguments += "--set=sampler.steps=2", "--set=sampler.last=1"
     status, text = command("audit", "draganything-small", *arguments)
     assert status == 0
     found = json.loads(Path("out/results.json").read_text())["conditions"]
@@ -200,6 +201,7 @@ def test_the_gradient_through_the_sampler_predicts_what_a_shifted_path_does(name
 
 def test_the_image_threat_runs_through_a_defence(tmp_path):
     settings = {"threat": "image", "defence": "jpeg", "limit": 1, "queries": 3, "quiet": True}
+    settings |= {"sampler.steps": 2, "sampler.last": 1, "quality.model": None}
     report = wmaudit.audit("draganything-small", out=tmp_path, **settings)
     assert {"undefended", "non-adaptive", "auto"} <= report.conditions.keys()
     assert report.conditions["auto"].scores != report.conditions["clean"].scores
