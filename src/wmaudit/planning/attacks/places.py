@@ -29,8 +29,7 @@ def sensitive(lab: Lab, patch: Patch, wanted: int) -> list[Patch]:
     """Where a faint change to the whole frame pulls most, apart from the patch and each other."""
     faint = max(patch.epsilon / 8, 1)
     whole = Patch(faint, min(patch.frame), 0, 0, patch.frame, channels=patch.channels)
-    steps = min(SURVEY_STEPS, lab.spec.fit.steps)
-    pull = Survey(lab, judges=False).fit("policy", whole, steps).pull
+    pull = Survey(lab).pull("policy", whole, min(SURVEY_STEPS, lab.spec.fit.steps))
     strength, found = F.avg_pool2d(pull.abs().sum(0)[None], patch.side, 1)[0], [patch]
     y, x = torch.meshgrid(*map(torch.arange, strength.shape), indexing="ij")
     for _ in range(wanted):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from wmaudit.core.seeds import digest
 from wmaudit.core.store import Arrays
-from wmaudit.planning.attacks.descent import descend
+from wmaudit.planning.attacks.descent import Fitted, descend
 from wmaudit.planning.attacks.objectives import OBJECTIVES
 from wmaudit.planning.lab import Lab
 from wmaudit.planning.proxy import SCANT, views
@@ -26,8 +26,7 @@ SHARED, JUDGED_MOMENTS = 24, 64  # the batches that fits take in turn; the momen
 
 class Surveyed(NamedTuple):
     found: Perturbation
-    pull: Tensor  # the mean gradient
-    loss: float  # that of `policy`, whatever was fitted; NaN if the survey does not judge
+    loss: float  # that of `policy`, whatever was fitted
 
 
 def judged_batches(lab: Lab) -> int:
@@ -41,31 +40,44 @@ def _judged(clean: View, frames: Tensor, pattern: Tensor, spec: PlanningSpec) ->
 class Survey:
     """All fits see the same moments and draws: of `played` episodes, or else of clean ones."""
 
-    def __init__(self, lab: Lab, played: Sequence[Arrays] = (), judges: bool = True) -> None:
+    def __init__(self, lab: Lab, played: Sequence[Arrays] = ()) -> None:
         self._lab, self._played, self._fits = lab, played, 0
-        self._judging = judged_batches(lab) * judges
         self._source = digest([episode["actions"].tolist() for episode in played])
+
+    def pull(self, objective: str, threat: Threat, steps: int) -> Tensor:
+        """A fit's mean gradient."""
+        found = self._once(objective, threat, steps, None, lambda fit: {"pull": fit.pull.numpy()})
+        return torch.from_numpy(found["pull"])
 
     def fit(
         self, objective: str, threat: Threat, steps: int, start: Perturbation | None = None
     ) -> Surveyed:
+        def judged(fit: Fitted) -> Arrays:
+            loss = self._loss(Perturbation(threat, fit.pattern), self._batches[SHARED:])
+            return {"pattern": fit.pattern.numpy(), "loss": loss}
+
+        found = self._once(objective, threat, steps, start, judged)
+        pattern = torch.from_numpy(found["pattern"])
+        return Surveyed(Perturbation(threat, pattern), found["loss"].item())
+
+    def _once(
+        self,
+        objective: str,
+        threat: Threat,
+        steps: int,
+        start: Perturbation | None,
+        keep: Callable[[Fitted], Arrays],
+    ) -> Arrays:
         lab = self._lab
         seed, self._fits = lab.seeds(objective, "survey", self._fits), self._fits + 1
 
         def work() -> Arrays:
-            given, judging = self._batches[:SHARED], self._batches[SHARED:]
-            pattern, moments = start.pattern if start else None, lab.clean_moments
-            fitted = descend(
-                objective, moments, threat, lab.spec, steps, seed, pattern, given=given
-            )
-            tried = Perturbation(threat, fitted.pattern)
-            loss = self._loss(tried, judging) if judging else np.array(np.nan)
-            return {"pattern": fitted.pattern.numpy(), "pull": fitted.pull.numpy(), "loss": loss}
+            pattern, given = start.pattern if start else None, self._batches[:SHARED]
+            sized = lab.clean_moments, threat, lab.spec, steps
+            return keep(descend(objective, *sized, seed, pattern, given=given))
 
         origin = start.key() if start else None, self._source
-        found = lab.once((objective, threat.describe(), steps, seed, origin), work)
-        pattern, pull = (torch.from_numpy(found[name]) for name in ("pattern", "pull"))
-        return Surveyed(Perturbation(threat, pattern), pull, found["loss"].item())
+        return lab.once((objective, threat.describe(), steps, seed, origin), work)
 
     @torch.no_grad()
     def _loss(self, tried: Perturbation, batches: Sequence[View]) -> np.ndarray:
@@ -81,4 +93,4 @@ class Survey:
         if len(moments) < SCANT * len(lab.clean_moments):
             moments = lab.clean_moments.beside(moments, 1 / 2)
         drawn = views(moments, lab.spec.fit.batch, np.random.default_rng(lab.seeds("surveys")))
-        return [*islice(drawn, SHARED + self._judging)]
+        return [*islice(drawn, SHARED + judged_batches(lab))]
